@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "expertway/batch.hpp"
+#include "expertway/error.hpp"
+#include "expertway/options.hpp"
+#include "expertway/tensor.hpp"
+
+namespace expertway {
+
+class Engine;
+template <class Result>
+class Operation;
+
+/// A call whose send half has been issued. No kernel is resident until `receive`.
+template <class Result>
+class Pending {
+ public:
+  explicit Pending(std::shared_ptr<Operation<Result>> operation) : operation_(std::move(operation)) {}
+
+  /// Issues the receive half. A second call only returns the result again.
+  const Result& receive(Stream stream = nullptr);
+  /// The outputs, whose contents are valid after `receive`. With exact sizes they exist only then.
+  [[nodiscard]] const Result& result() const;
+  /// Whether the batch may be too large for the window, so that the receive half still reads the input rows.
+  [[nodiscard]] bool reads_input() const;
+
+ private:
+  std::shared_ptr<Operation<Result>> operation_;
+};
+
+/// Bytes that this rank has moved to or from one peer's window.
+struct Traffic {
+  uint64_t dispatch_bytes = 0;  ///< Rows read from it, with their scales and weights.
+  uint64_t combine_bytes = 0;   ///< Rows written to it, with their values.
+  uint64_t routing_bytes = 0;   ///< Counts, routes and late weights written to it.
+};
+
+/// Moves tokens to their experts and back. Every rank makes the same calls in the same order.
+///
+/// On a GPU, calls are asynchronous and can be captured in a graph unless they wait for exact sizes. Calls on
+/// different streams run in the order they were made, so a call's stream must last until the next call.
+/// Any thread may call. Destruction never waits for a peer.
+class Exchange {
+ public:
+  /// Collective. If it fails on one rank, it throws on all.
+  Exchange(const Group& group, const Config& config);
+
+  /// `x` is [tokens, hidden]. `topk_ids` is int32 or int64 [tokens, topk], where -1 chooses nothing.
+  /// `topk_weights` is float32 of the same shape, or absent.
+  Batch dispatch(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights = {},
+                 const DispatchOptions& options = {});
+  /// Replays a routing: sends new rows, of any type and width, into the same positions. The host never waits.
+  Batch dispatch(const Tensor& x, const std::shared_ptr<const Routing>& routing, const Tensor& topk_weights = {},
+                 const DispatchOptions& options = {});
+  /// `y` has the rows of `batch.x`. Only the batch's routing and weights are used.
+  Tensor combine(const Tensor& y, const Batch& batch, const CombineOptions& options = {});
+
+  // Send halves. A call must be received before the call after next begins.
+  Pending<Batch> send_dispatch(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights = {},
+                               const DispatchOptions& options = {});
+  Pending<Batch> send_dispatch(const Tensor& x, const std::shared_ptr<const Routing>& routing,
+                               const Tensor& topk_weights = {}, const DispatchOptions& options = {});
+  Pending<Tensor> send_combine(const Tensor& y, const Batch& batch, const CombineOptions& options = {});
+
+  /// Later work on `stream` starts once every rank has reached its barrier.
+  void barrier(Stream stream = nullptr);
+  /// Throws if a call that has already run failed. Every call begins with this.
+  void check() const;
+  /// Waits for this rank's calls, then checks. Graph replays are covered if they ran on `stream`.
+  void synchronize(Stream stream = nullptr);
+
+  [[nodiscard]] int rank() const;
+  [[nodiscard]] int size() const;
+  [[nodiscard]] int sms() const;
+  /// Larger budgets are lowered to this: the device's SMs, divided among the ranks that share it.
+  [[nodiscard]] int max_sms() const;
+  [[nodiscard]] int64_t window_bytes() const;
+  /// One entry per rank. Needs `Config::count_traffic`, and waits for this rank's calls.
+  std::vector<Traffic> traffic();
+
+ private:
+  std::shared_ptr<Engine> engine_;
+};
+
+/// The experts [first, end) of `rank`. Where they do not divide evenly, the lower ranks hold one more.
+std::pair<int, int> expert_range(int experts, int ranks, int rank);
+
+/// A window size with which send halves hold all of `tokens` tokens, whatever the options.
+int64_t window_bytes_for(int ranks, int64_t tokens, int64_t row_bytes, int topk);
+
+/// Whether this build has the CUDA kernels.
+bool built_with_cuda();
+
+}  // namespace expertway

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include "expertway/tensor.hpp"
+
+namespace expertway {
+
+inline constexpr int kMaxRanks = 128;
+inline constexpr int kMaxExperts = 8192;
+inline constexpr int kMaxTopk = 128;
+inline constexpr int64_t kMaxTokens = (1 << 24) - 2;   ///< Per rank and call.
+inline constexpr int64_t kMaxChoices = (1 << 27) - 1;  ///< Tokens times top-k, per rank and call.
+inline constexpr int64_t kDefaultWindowBytes = 60 << 20;
+
+/// The processes that take part. `all_gather` is used only while an exchange is being created.
+struct Group {
+  int rank = 0;
+  int size = 1;
+  /// Gives every rank's `bytes` bytes, in rank order. A group of one needs none.
+  std::function<void(const void* mine, void* everyones, size_t bytes)> all_gather;
+};
+
+struct Config {
+  int experts = 0;         ///< Over all ranks. Zero leaves it to each dispatch.
+  int topk = 0;            ///< Calls are checked against it. Zero accepts any.
+  int64_t hidden = 0;      ///< Likewise.
+  int64_t max_tokens = 0;  ///< Per rank. Sizes static outputs; zero makes exact sizes the default.
+  Device device = kCpu;
+  int sms = 0;  ///< The SMs that a call may use, or threads on the CPU. Zero chooses.
+  double timeout_seconds = 60;
+  int64_t window_bytes = kDefaultWindowBytes;
+  bool count_traffic = false;  ///< Makes `Exchange::traffic` count, which costs some speed.
+  Allocator allocator;         ///< For outputs. The default is `operator new` or `cudaMallocAsync`.
+  uint64_t first_call = 0;     ///< Where call numbers start, so that tests can cross their wrap.
+};
+
+enum class Layout : uint8_t {
+  kGrouped,  ///< [rows, hidden]: a row per token and expert, each expert's rows together.
+  kSlabs,    ///< [local experts, rows, hidden]: the same number of rows for every expert.
+  kCompact,  ///< [rows, hidden]: a row per token.
+};
+
+enum class Quantize : uint8_t { kNone, kFp8 };
+
+enum class ScaleFormat : uint8_t {
+  kFloat,
+  kPowerOfTwo,
+  kUe8m0,  ///< Powers of two, as four exponent bytes per int32.
+};
+
+enum class Zero : uint8_t {
+  kNone,
+  kGaps,    ///< Rows between an expert's last and the next multiple of the alignment.
+  kUnused,  ///< Every row that holds no token.
+};
+
+/// How `combine` adds. Each stage accumulates in FP32 and rounds once.
+enum class Sum : uint8_t {
+  kByRank,    ///< Each rank adds its experts' rows; the home adds those in rank order.
+  kByColumn,  ///< The same, with ranks in the order of the last top-k column that names them.
+  kAtHome,    ///< Every expert's row travels home and is added in column order: one rounding, more bytes.
+};
+
+struct DispatchOptions {
+  Tensor scales;  ///< [tokens, any] of 4-byte elements with any strides, for rows that are already quantised.
+  Quantize quantize = Quantize::kNone;
+  ScaleFormat scale_format = ScaleFormat::kFloat;
+  bool column_major_scales = false;  ///< Row stride 1, and a column stride of the rows rounded up to 4.
+  Zero zero = Zero::kNone;
+  bool foreign_weights = false;  ///< Compact layout: keep the weights of other ranks' columns instead of zeros.
+  Tensor out;                    ///< Receives the rows, and may be longer than needed.
+  Tensor out_scales;
+  int sms = 0;
+  Stream stream = nullptr;
+
+  // These decide the routing, so a replay takes them from its batch.
+  Layout layout = Layout::kGrouped;
+  int alignment = 1;
+  std::optional<bool> exact;  ///< Wait for the counts on the host. The default is to, unless a capacity is known.
+  int experts = 0;
+  int64_t max_tokens = 0;
+  int64_t capacity = 0;  ///< Static rows (per expert, for slabs). The default is `out`'s, or else the worst case.
+  Tensor expert_load;    ///< int32 [local experts], increased by the counts.
+};
+
+struct CombineOptions {
+  std::optional<bool> weighted;  ///< The default is true if there are weights and the layout is not compact.
+  Tensor topk_weights;           ///< float32 [tokens, topk]: weights given now, in place of the batch's.
+  Sum sum = Sum::kByRank;
+  std::array<Tensor, 2> bias;  ///< [tokens, hidden] each; the sum starts from them.
+  Tensor out;
+  /// float32, shaped like `Batch::weights`: a number per choice to take home, such as its weight's gradient.
+  Tensor values;
+  Tensor out_values;        ///< float32 [tokens, topk]: receives `values`. Give both or neither.
+  bool add_values = false;  ///< Compact layout: add each column over the ranks, instead of taking its owner's.
+  int sms = 0;
+  Stream stream = nullptr;
+};
+
+}  // namespace expertway

@@ -1,0 +1,192 @@
+"""The PyTorch interface. Arguments are checked, and outputs laid out, by the C++ library."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Self, Unpack
+
+from expertway import _native
+from expertway._native import InvalidArgumentError, Routing
+from expertway.batch import Batch
+from expertway.group import as_group
+from expertway.options import CombineOptions, DispatchOptions
+
+Result = TypeVar("Result")
+
+
+class Pending(Generic[Result]):
+    """A call whose send half has been issued. No kernel is resident until `receive`."""
+
+    __slots__ = ("_native", "_wrap")
+
+    def __init__(self, native: _native.PendingBatch | _native.PendingTensor, wrap: Callable[[Any], Result]) -> None:
+        self._native = native
+        self._wrap = wrap
+
+    def receive(self) -> Result:
+        """Issues the receive half on the current stream. A second call only returns the result again."""
+        self._native.receive()
+        return self.result
+
+    @property
+    def result(self) -> Result:
+        """The outputs, whose contents are valid after `receive`. With exact sizes they exist only then."""
+        return self._wrap(self._native.result())
+
+    @property
+    def reads_input(self) -> bool:
+        """Whether the batch may be too large for the window, so that the receive half still reads the input rows."""
+        return self._native.reads_input()
+
+
+class Traffic(NamedTuple):
+    """Bytes that this rank has moved to or from one peer's window."""
+
+    dispatch_bytes: int
+    combine_bytes: int
+    routing_bytes: int
+
+
+def _resolve(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        device = "cuda" if _native.built_with_cuda() and torch.cuda.is_available() else "cpu"
+    try:
+        resolved = torch.device(device.strip().lower() if isinstance(device, str) else device)
+    except RuntimeError as error:
+        raise InvalidArgumentError(f"device is {device!r}: {error}") from None
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise InvalidArgumentError(f"device is {device!r}; expected 'cpu' or 'cuda'")
+    if not torch.cuda.is_available():
+        raise InvalidArgumentError(f"device is {device!r}, but PyTorch sees no GPU")
+    if torch.cuda.is_current_stream_capturing():
+        raise InvalidArgumentError("an exchange cannot be created during CUDA graph capture; create it beforehand")
+    return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
+
+
+class Exchange:
+    """Moves tokens to their experts and back. Every rank makes the same calls in the same order.
+
+    Args:
+        group: A torch process group or an mpi4py communicator, used only here. None is torch's default group if
+            there is one, and otherwise this process alone.
+        experts: Over all ranks. None leaves it to each dispatch.
+        topk: Calls are checked against it. None accepts any.
+        hidden: Likewise.
+        max_tokens: Per rank. Sizes static outputs; None makes exact sizes the default.
+        device: The current GPU if there is one, and otherwise the CPU.
+        sms: The SMs that a call may use, or threads on the CPU.
+        timeout: Seconds that any wait for a peer may last.
+        window_bytes: The memory that this rank shares with its peers.
+        count_traffic: Makes `traffic` count, which costs some speed.
+        first_call: Where call numbers start, so that tests can cross their wrap.
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        *,
+        experts: int | None = None,
+        topk: int | None = None,
+        hidden: int | None = None,
+        max_tokens: int | None = None,
+        device: torch.device | str | int | None = None,
+        sms: int | None = None,
+        timeout: float = 60.0,
+        window_bytes: int = _native.DEFAULT_WINDOW_BYTES,
+        count_traffic: bool = False,
+        first_call: int = 0,
+    ) -> None:
+        self.device = _resolve(device)
+        self.experts = experts
+        self.rank, self.size, all_gather = as_group(group)
+        on_gpu = self.device.type == "cuda"
+        # A NCCL group gathers through the current device.
+        with torch.cuda.device(self.device) if on_gpu else nullcontext():
+            self._native = _native.Exchange(
+                rank=self.rank,
+                size=self.size,
+                all_gather=all_gather,
+                experts=experts or 0,
+                topk=topk or 0,
+                hidden=hidden or 0,
+                max_tokens=max_tokens or 0,
+                device=self.device.index if on_gpu else -1,
+                sms=sms or 0,
+                timeout=timeout,
+                window_bytes=window_bytes,
+                count_traffic=count_traffic,
+                first_call=first_call,
+            )
+        self.sms, self.max_sms, self.window_bytes = self._native.resources()
+
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_ids: Tensor | Batch | Routing,
+        topk_weights: Tensor | None = None,
+        **options: Unpack[DispatchOptions],
+    ) -> Batch:
+        """Sends each row of `x` [tokens, hidden] to the experts in `topk_ids` [tokens, topk]; -1 chooses nothing.
+
+        Given a batch or its routing in place of the ids, it replays that routing: the rows, of any type and width,
+        land in the same positions, and the host never waits.
+        """
+        route = topk_ids.routing if isinstance(topk_ids, Batch) else topk_ids
+        return Batch._make(self._native.dispatch(x, route, topk_weights, options))
+
+    def combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Tensor:
+        """Brings the experts' rows `y` home and sums each token's, weighted if the batch has weights."""
+        if isinstance(batch, Batch):
+            return self._native.combine(y, batch.routing, batch.weights, options)
+        return self._native.combine(y, batch, None, options)
+
+    def send_dispatch(
+        self,
+        x: Tensor,
+        topk_ids: Tensor | Batch | Routing,
+        topk_weights: Tensor | None = None,
+        **options: Unpack[DispatchOptions],
+    ) -> Pending[Batch]:
+        """The send half of `dispatch`. A call must be received before the call after next begins."""
+        route = topk_ids.routing if isinstance(topk_ids, Batch) else topk_ids
+        return Pending(self._native.send_dispatch(x, route, topk_weights, options), Batch._make)
+
+    def send_combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Pending[Tensor]:
+        """The send half of `combine`. The bias is read by the receive half."""
+        routing, weights = (batch.routing, batch.weights) if isinstance(batch, Batch) else (batch, None)
+        return Pending(self._native.send_combine(y, routing, weights, options), lambda out: out)
+
+    def barrier(self) -> None:
+        """Later work on the current stream starts once every rank has reached its barrier."""
+        self._native.barrier()
+
+    def check(self) -> None:
+        """Raises if a call that has already run failed. Every call begins with this."""
+        self._native.check()
+
+    def synchronize(self) -> None:
+        """Waits for this rank's calls and for the current stream, then checks."""
+        self._native.synchronize()
+
+    def local_experts(self, rank: int | None = None, experts: int | None = None) -> range:
+        """The experts of a rank, by default this one. Where they do not divide evenly, lower ranks hold one more."""
+        return range(*_native.expert_range(experts or self.experts or 0, self.size, self.rank if rank is None else rank))
+
+    def traffic(self) -> list[Traffic]:
+        """One entry per rank. Needs `count_traffic`, and waits for this rank's calls."""
+        return [Traffic(*entry) for entry in self._native.traffic()]
+
+    def close(self) -> None:
+        """Frees the window once this rank's calls have run. It never waits for a peer to close. Batches stay valid."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,54 @@
+"""The keyword arguments of dispatch and combine. None stands for the default everywhere."""
+
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+from torch import Tensor
+
+
+class DispatchOptions(TypedDict, total=False):
+    scales: Tensor | None
+    """[tokens, any] of 4-byte elements with any strides, for rows that are already quantised."""
+    quantize: Literal["fp8"] | None
+    """Casts to E4M3 on the way, with a scale per 128 channels."""
+    scale_format: Literal["float", "pow2", "ue8m0"] | None
+    column_major_scales: bool | None
+    """Row stride 1, and a column stride of the rows rounded up to 4."""
+    zero: Literal["none", "gaps", "unused"] | None
+    """Which empty rows to clear: those that pad an expert to the alignment, or all."""
+    foreign_weights: bool | None
+    """Compact layout: keep the weights of other ranks' columns instead of zeros."""
+    out: Tensor | None
+    """Receives the rows, and may be longer than needed."""
+    out_scales: Tensor | None
+    sms: int | None
+
+    # These decide the routing, so a replay takes them from its batch.
+    layout: Literal["grouped", "slabs", "compact"] | None
+    alignment: int | None
+    exact: bool | None
+    """Wait for the counts on the host. The default is to, unless `max_tokens` or `capacity` is known."""
+    experts: int | None
+    max_tokens: int | None
+    capacity: int | None
+    """Static rows (per expert, for slabs). The default is `out`'s, or else the worst case."""
+    expert_load: Tensor | None
+    """int32 [local experts], increased by the counts."""
+
+
+class CombineOptions(TypedDict, total=False):
+    weighted: bool | None
+    """The default is true if there are weights and the layout is not compact."""
+    topk_weights: Tensor | None
+    """[tokens, topk]: weights given now, in place of the batch's."""
+    sum: Literal["by_rank", "by_column", "at_home"] | None
+    bias: Tensor | Sequence[Tensor | None] | None
+    """One or two [tokens, hidden] tensors that the sum starts from."""
+    out: Tensor | None
+    values: Tensor | None
+    """Shaped like `Batch.weights`: a number per choice to take home, such as its weight's gradient."""
+    out_values: Tensor | None
+    """float32 [tokens, topk]: receives `values`. Give both or neither."""
+    add_values: bool | None
+    """Compact layout: add each column over the ranks, instead of taking its owner's."""
+    sms: int | None

@@ -1,0 +1,30 @@
+// Vectorised row arithmetic. Results equal the GPU's bit for bit. Pointers need only their element's alignment.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "expertway/options.hpp"
+
+namespace expertway::cpu {
+
+struct WeightedRow {
+  const std::byte* row;
+  float weight;
+};
+
+/// With `bypass_cache`, stores may be non-temporal: call `finish_stores` before another thread reads them.
+void copy_row(std::byte* to, const std::byte* from, size_t bytes, bool bypass_cache);
+
+/// From FP32 zero, `sum = fma(row, weight, sum)` for each term in order, rounded once to nearest even.
+/// `dtype` is BF16, FP16 or FP32.
+void sum_rows(std::byte* to, std::span<const WeightedRow> terms, DType dtype, size_t elements, bool bypass_cache);
+
+/// Casts to E4M3 (nearest even, saturating, NaN to 0x7F) with an `Fp8Scale` per 128 elements; the last group may be
+/// short.
+void cast_row(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements,
+              ScaleFormat format);
+
+void finish_stores();
+
+}  // namespace expertway::cpu
