@@ -1,0 +1,1 @@
+from support.plugin import *  # noqa: F403

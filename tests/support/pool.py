@@ -1,0 +1,58 @@
+"""Rank processes that last for the whole test run, so that start-up is paid once."""
+
+import functools
+from contextlib import suppress
+
+import expertway
+from expertway.launch import LocalRanks, RankError
+
+RANKS = 8
+TIMEOUT = 5.0  # For exchanges: short, so that a broken kernel fails fast.
+DEADLINE = 40.0  # For a whole function.
+GPU_SMS = 8  # Leaves half of the GPU free beside eight waiting ranks.
+
+
+def new_exchange(rank, **config):
+    """An exchange with a short timeout and a small SM budget."""
+    defaults = {"timeout": TIMEOUT, "sms": GPU_SMS if rank.device.type == "cuda" else 1}
+    return expertway.Exchange(rank.group, device=rank.device, **{**defaults, **config})
+
+
+@functools.cache
+def shared_exchange(rank, **config):
+    """Like `new_exchange`, but kept for later tests, which also shows that no call depends on an earlier one."""
+    return new_exchange(rank, **config)
+
+
+def _forget_exchanges(_rank):
+    shared_exchange.cache_clear()
+
+
+class Pool:
+    """Starts its processes on first use, and again after a test has broken them."""
+
+    def __init__(self, device_type):
+        self.device_type = device_type
+        self._ranks = None
+
+    def run(self, ranks, function, /, *args, deadline=DEADLINE, **kwargs):
+        """Calls a module-level `function(Rank, *args, **kwargs)` on `ranks` processes and returns their results."""
+        __tracebackhide__ = True
+        if self._ranks is None or self._ranks.closed:
+            self._ranks = LocalRanks(RANKS, self.device_type, grace=TIMEOUT + 1, preload=["pytest", "hypothesis"])
+        try:
+            return self._ranks.run(function, *args, ranks=ranks, timeout=deadline, **kwargs)
+        except RankError as error:
+            self._recover()
+            raise AssertionError(str(error)) from None
+
+    def _recover(self):
+        """Keeps the processes only if all still answer, which those with a faulted GPU context do not."""
+        with suppress(RankError):
+            self._ranks.run(_forget_exchanges, timeout=2 * TIMEOUT)
+            return
+        self.close()
+
+    def close(self):
+        if self._ranks is not None:
+            self._ranks.close()
