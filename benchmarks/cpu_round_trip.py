@@ -1,0 +1,69 @@
+"""Checks, then times, dispatch and weighted combine of BF16 rows on the CPU, beside a gloo baseline.
+
+Each rank has one thread, sizes are exact and the experts are the identity. Both sides reuse their buffers, and their
+samples alternate so that both meet the same machine load. Times are milliseconds: slowest rank, median.
+"""
+
+import argparse
+import json
+
+import torch
+from gloo_baseline import GlooBaseline
+from timing import SAMPLES, median_of_slowest, sample_us
+from torch import Tensor
+from workload import Case, make_inputs, require_close
+
+import expertway
+from expertway.launch import LocalRanks, Rank
+
+TOKENS_PER_SAMPLE = 2048
+
+
+def measure(rank: Rank, case: Case) -> dict[str, list[float]]:
+    x, ids, weights = make_inputs(rank, case)
+    weights = weights * torch.linspace(1, 2, case.tokens)[:, None]  # Sums other than 1, for the check to see.
+    baseline = GlooBaseline(rank, case)
+    rows, out = torch.empty_like(baseline.expert_rows), torch.empty_like(x)
+    with expertway.Exchange(rank.group, experts=case.experts, device="cpu", sms=case.sms) as exchange:
+
+        def round_trip() -> Tensor:
+            batch = exchange.dispatch(x, ids, weights, exact=True, out=rows)
+            return exchange.combine(batch.x, batch, out=out)
+
+        trips = {"expertway_ms": round_trip, "gloo_ms": lambda: baseline.round_trip(x, ids, weights)}
+        for name, trip in trips.items():
+            require_close(name, trip(), x * weights.sum(1, keepdim=True))
+        samples: dict[str, list[float]] = {name: [] for name in trips}
+        for _ in range(SAMPLES):
+            for name, trip in trips.items():
+                samples[name].append(sample_us(rank, trip, max(1, TOKENS_PER_SAMPLE // case.tokens)) / 1e3)
+    return samples
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[128, 4096], help="per rank")
+    defaults = {"ranks": 2, "hidden": Case.hidden, "experts": Case.experts, "topk": Case.topk}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--json", action="store_true", help="print one JSON object per case")
+    args = parser.parse_args()
+    shape = {name: getattr(args, name) for name in defaults}
+    for name, value in {**shape, "tokens": min(args.tokens)}.items():
+        if value < 1:
+            parser.error(f"--{name} is {value}; expected at least 1")
+    if args.experts % args.ranks:
+        parser.error(f"the baseline needs --experts ({args.experts}) to be a multiple of --ranks ({args.ranks})")
+    with LocalRanks(args.ranks) as ranks:
+        for tokens in args.tokens:
+            samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape))
+            times = {name: round(median_of_slowest([each[name] for each in samples]), 3) for name in samples[0]}
+            ours, theirs = times["expertway_ms"], times["gloo_ms"]
+            if args.json:
+                print(json.dumps({"tokens": tokens, **shape, **times, "ratio": theirs / ours}), flush=True)
+            else:
+                print(f"{tokens:>6} tokens: {ours:8.2f} ms, gloo {theirs:8.2f} ms, {theirs / ours:.2f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()
