@@ -38,6 +38,7 @@ target_include_directories(expertway PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_D
                                             $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(expertway PRIVATE Threads::Threads)
 expertway_internal(expertway)
+include(cmake/simd.cmake)
 
 if(EXPERTWAY_PYTHON)
   include(cmake/python.cmake)

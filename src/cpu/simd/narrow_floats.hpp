@@ -1,0 +1,89 @@
+// Conversions between FP32 and the narrower types. All round to nearest even.
+#pragma once
+
+#include <array>
+#include <bit>
+
+#include "core/fp8_scale.hpp"
+#include "cpu/simd/vectors.hpp"
+
+namespace expertway::cpu::EXPERTWAY_INSTRUCTION_SET {
+
+inline constexpr int kFloatMantissaBits = 23;
+inline constexpr int kFloatBias = 127;
+inline constexpr int32_t kInfinityBits = 0x7F800000;
+
+/// Magnitudes are ordered as these are, with NaN above infinity.
+inline Ints magnitude_bits(Floats values) { return bits_as<Ints>(values) & INT32_MAX; }
+
+/// Rounds to a type with fewer exponent bits. Magnitudes stop at `kLimitBits`, and NaN sets all bits but the sign.
+template <int kBits, int kMantissaBits, int kBias, int32_t kLimitBits>
+Ints narrow_range(Floats values) {
+  constexpr int kDropped = kFloatMantissaBits - kMantissaBits;
+  constexpr int32_t kSign = 1 << (kBits - 1);
+  constexpr int32_t kSmallestNormal = (kFloatBias - kBias + 1) << kFloatMantissaBits;
+  const Ints magnitude = smaller(magnitude_bits(values), splat(kLimitBits));
+  const Ints exponent = larger(magnitude & kInfinityBits, splat(kSmallestNormal));
+  // The rounder's last place is worth the result's, so adding it rounds. Its low bits supply the result's exponent.
+  const Ints rounder = exponent + (exponent >> kDropped) + ((kDropped << kFloatMantissaBits) - (kSmallestNormal >> kDropped));
+  const Ints rounded = bits_as<Ints>(bits_as<Floats>(magnitude) + bits_as<Floats>(rounder)) & (kSign - 1);
+  const Ints sign = (bits_as<Ints>(values) >> (32 - kBits)) & kSign;
+  return magnitude_bits(values) > kInfinityBits ? splat(kSign - 1) : sign | rounded;
+}
+
+inline Ints to_e4m3(Floats values) { return narrow_range<8, 3, 7, std::bit_cast<int32_t>(kFp8Max)>(values); }
+
+#ifndef __AVX2__
+inline Floats from_halves(Shorts halves) {
+  constexpr int32_t kRebias = (kFloatBias - 15) << kFloatMantissaBits;
+  const Ints bits = to_ints(halves);
+  const Ints magnitude = bits & 0x7FFF;
+  const Ints normal = (magnitude << 13) + (magnitude >= 0x7C00 ? splat(2 * kRebias) : splat(kRebias));
+  const auto subnormal = bits_as<Ints>(__builtin_convertvector(magnitude, Floats) * 0x1p-24F);
+  return bits_as<Floats>(((bits & 0x8000) << 16) | (magnitude < 0x400 ? subnormal : normal));
+}
+
+// 65536 encodes as infinity.
+inline Shorts to_halves(Floats values) {
+  return to_shorts(narrow_range<16, 10, 15, std::bit_cast<int32_t>(65536.0F)>(values));
+}
+#endif
+
+/// The unit of work: `kPairElements` neighbours of a row, in an order that suits their type.
+using Pair = std::array<Floats, 2>;
+inline constexpr size_t kPairElements = 2 * kLanes;
+
+// Each type has `widen` and `narrow`, and `in_row_order` for one byte per element of a pair.
+struct Float32 {
+  using Stored = Pair;
+  static Pair widen(const Stored& values) { return values; }
+  static Stored narrow(const Pair& values) { return values; }
+  static std::array<Bytes, 2> in_row_order(Ints first, Ints second) { return {to_bytes(first), to_bytes(second)}; }
+};
+
+struct Float16 {
+  using Stored = std::array<Shorts, 2>;
+  static Pair widen(const Stored& values) { return {from_halves(values[0]), from_halves(values[1])}; }
+  static Stored narrow(const Pair& values) { return {to_halves(values[0]), to_halves(values[1])}; }
+  static auto in_row_order(Ints first, Ints second) { return Float32::in_row_order(first, second); }
+};
+
+/// A pair is the even elements and the odd ones, which part and join without crossing lanes.
+struct BFloat16 {
+  using Stored = std::array<Words, 1>;
+  static Pair widen(const Stored& values) {
+    return {bits_as<Floats>(values[0] << 16U), bits_as<Floats>(values[0] & 0xFFFF0000U)};
+  }
+  static Stored narrow(const Pair& values) { return {(round(values[0]) >> 16U) | (round(values[1]) & 0xFFFF0000U)}; }
+  static Shorts in_row_order(Ints even, Ints odd) { return to_shorts(even | (odd << 8)); }
+
+ private:
+  // A NaN is only cut short. Those that arithmetic makes are quiet, so they stay NaN.
+  static Words round(Floats values) {
+    const auto bits = bits_as<Words>(values);
+    const auto is_number = bits_as<Words>(values == values);  // NOLINT(misc-redundant-expression)
+    return bits + ((0x7FFFU + ((bits >> 16U) & 1U)) & is_number);
+  }
+};
+
+}  // namespace expertway::cpu::EXPERTWAY_INSTRUCTION_SET
