@@ -71,7 +71,7 @@ void cast_group(std::byte* to, std::byte* scales, const std::byte* from, size_t 
 
   const Fp8Scale scale = Fp8Scale::of(amax, format);
   scale.store(scales, static_cast<int>(first / kScaleGroup), format);
-  std::array<decltype(Type::in_row_order({}, {})), kGroupPairs> cast;
+  std::array<decltype(Type::in_row_order(Ints{}, Ints{})), kGroupPairs> cast;
   read_block<Type, kGroupPairs>(from, first, count, [&](size_t p, const Pair& values) {
     cast[p] = Type::in_row_order(to_e4m3(values[0] * scale.factor), to_e4m3(values[1] * scale.factor));
   });
