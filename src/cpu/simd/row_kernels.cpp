@@ -31,7 +31,7 @@ void read_block(const std::byte* row, size_t first, size_t count, const Use& use
   for (size_t p = 0; p < kPairs; ++p) {
     typename Type::Stored stored;
     for (auto& vector : stored) {
-      std::memcpy(&vector, from, sizeof(vector));
+      vector = load_unaligned<typename Type::Stored::value_type>(from);
       from += sizeof(vector);
     }
     use(p, Type::widen(stored));
@@ -62,12 +62,13 @@ void sum_block(std::byte* to, std::span<const WeightedRow> terms, size_t first, 
 template <class Type>
 void cast_group(std::byte* to, std::byte* scales, const std::byte* from, size_t first, size_t count,
                 ScaleFormat format) {
-  Floats largest{};  // `larger` keeps its first argument if the second is NaN.
+  Pair largest{};  // `larger` keeps its first argument if the second is NaN.
   read_block<Type, kGroupPairs>(from, first, count, [&](size_t, const Pair& values) {
-    for (const Floats& vector : values) largest = larger(largest, bits_as<Floats>(magnitude_bits(vector)));
+    for (size_t i = 0; i < 2; ++i) largest[i] = larger(largest[i], bits_as<Floats>(magnitude_bits(values[i])));
   });
+  const Floats by_lane = larger(largest[0], largest[1]);
   float amax = 0;
-  for (size_t lane = 0; lane < kLanes; ++lane) amax = larger(amax, largest[lane]);
+  for (size_t lane = 0; lane < kLanes; ++lane) amax = larger(amax, by_lane[lane]);
 
   const Fp8Scale scale = Fp8Scale::of(amax, format);
   scale.store(scales, static_cast<int>(first / kScaleGroup), format);

@@ -59,6 +59,15 @@ inline Shorts to_shorts(Ints v) { return __builtin_convertvector(v, Shorts); }
 inline Bytes to_bytes(Ints v) { return __builtin_convertvector(v, Bytes); }
 #endif
 
+/// GCC may turn a `memcpy` into narrow moves through the stack, which stall the vector load that follows them.
+template <class Vector>
+Vector load_unaligned(const std::byte* from) {
+  struct [[gnu::packed, gnu::may_alias]] Unaligned {
+    Vector vector;
+  };
+  return reinterpret_cast<const Unaligned*>(from)->vector;
+}
+
 /// Subtracting zero, unlike adding it, keeps a negative zero.
 inline Floats splat(float value) { return value - Floats{}; }
 inline Ints splat(int32_t value) { return value - Ints{}; }
