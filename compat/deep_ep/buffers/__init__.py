@@ -1,0 +1,1 @@
+"""The buffer classes, each a translation onto one `expertway.Exchange`."""
