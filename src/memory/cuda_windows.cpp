@@ -177,9 +177,9 @@ Windows map_cuda_windows(const Group& group, Device device, size_t bytes) {
       if (peer == group.rank) {
         CudaDriver::check(mapping->append(mine), "map the window");
       } else if (const CUresult result = exports.map_peer(peer, *mapping); result != CUDA_SUCCESS) {
-        raise_unreachable(group.rank, peer,
-                          fmt::format("their GPUs need peer access, and the driver says \"{}\"",
-                                      CudaDriver::describe(result)));
+        raise_unreachable(
+            group.rank, peer,
+            fmt::format("their GPUs need peer access, and the driver says \"{}\"", CudaDriver::describe(result)));
       }
     }
     zero(mapping->window(group.rank), stride);

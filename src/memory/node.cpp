@@ -29,7 +29,8 @@ Place this_place() {
 
 std::string difference(const Place& a, const Place& b) {
   if (a.node != b.node) return fmt::format("their EXPERTWAY_NODE is '{}' and '{}'", a.node.data(), b.node.data());
-  if (a.boot_id != b.boot_id) return fmt::format("they are on different hosts, {} and {}", a.host.data(), b.host.data());
+  if (a.boot_id != b.boot_id)
+    return fmt::format("they are on different hosts, {} and {}", a.host.data(), b.host.data());
   return fmt::format("they are in different network namespaces, {} and {}", a.network_namespace.data(),
                      b.network_namespace.data());
 }

@@ -25,7 +25,8 @@ Ints narrow_range(Floats values) {
   const Ints magnitude = smaller(magnitude_bits(values), splat(kLimitBits));
   const Ints exponent = larger(magnitude & kInfinityBits, splat(kSmallestNormal));
   // The rounder's last place is worth the result's, so adding it rounds. Its low bits supply the result's exponent.
-  const Ints rounder = exponent + (exponent >> kDropped) + ((kDropped << kFloatMantissaBits) - (kSmallestNormal >> kDropped));
+  const Ints rounder =
+      exponent + (exponent >> kDropped) + ((kDropped << kFloatMantissaBits) - (kSmallestNormal >> kDropped));
   const Ints rounded = bits_as<Ints>(bits_as<Floats>(magnitude) + bits_as<Floats>(rounder)) & (kSign - 1);
   const Ints sign = (bits_as<Ints>(values) >> (32 - kBits)) & kSign;
   return magnitude_bits(values) > kInfinityBits ? splat(kSign - 1) : sign | rounded;

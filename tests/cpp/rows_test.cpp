@@ -1,0 +1,216 @@
+// The row arithmetic against a scalar reference, in every build that this processor can run.
+#include "cpu/rows.hpp"
+
+#include <gtest/gtest.h>
+
+#include <bit>
+#include <random>
+
+#include "cpu/simd/row_kernels.hpp"
+#include "support/numbers.hpp"
+
+namespace expertway::test {
+namespace {
+
+using Row = std::vector<double>;
+using Bytes = std::vector<std::byte>;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
+constexpr std::array kFormats{kBFloat16, kFloat16, kFloat32};
+constexpr std::array kScaleFormats{ScaleFormat::kFloat, ScaleFormat::kPowerOfTwo, ScaleFormat::kUe8m0};
+constexpr std::array<size_t, 12> kLengths{0, 1, 7, 31, 32, 63, 64, 127, 128, 129, 1000, 2880};
+
+/// Bytes at a chosen offset from an aligned address, between guards that must not change.
+class Guarded {
+ public:
+  Guarded(size_t size, size_t offset) : first_(kGuard + offset), size_(size), bytes_(first_ + size + kGuard, kFill) {}
+  Guarded(const Bytes& contents, size_t offset) : Guarded(contents.size(), offset) {
+    std::ranges::copy(contents, data());
+  }
+  std::byte* data() { return &bytes_[first_]; }
+  Bytes contents() {
+    EXPECT_EQ(Bytes(bytes_.data(), data()), Bytes(first_, kFill));
+    EXPECT_EQ(Bytes(data() + size_, data() + size_ + kGuard), Bytes(kGuard, kFill));
+    return {data(), data() + size_};
+  }
+
+ private:
+  static constexpr size_t kGuard = 64;
+  static constexpr std::byte kFill{0x5A};
+  size_t first_;
+  size_t size_;
+  Bytes bytes_;
+};
+
+Row every_value(const Format& format) {
+  Row values(size_t{2} * format.sign());
+  for (uint32_t code = 0; code < values.size(); ++code) values[code] = format.value_of(code);
+  return values;
+}
+
+Row random_row(std::mt19937& random, const Format& format, size_t length) {
+  std::normal_distribution<double> normal(0, std::ldexp(1, static_cast<int>(random() % 24) - 16));
+  Row row(length);
+  for (double& value : row) value = format.value_of(format.code_of(normal(random)));
+  return row;
+}
+
+class Rows : public testing::TestWithParam<cpu::RowKernels> {
+ protected:
+  static void check_sum(const Format& format, size_t length, const std::vector<Row>& rows,
+                        const std::vector<float>& weights, size_t offset = 0, bool bypass_cache = false) {
+    std::vector<Guarded> inputs;
+    inputs.reserve(rows.size());
+    std::vector<cpu::WeightedRow> terms;
+    Row sums(length);
+    for (size_t t = 0; t < rows.size(); ++t) {
+      terms.push_back({inputs.emplace_back(format.encode(rows[t]), t * format.bytes).data(), weights[t]});
+      for (size_t i = 0; i < length; ++i) {
+        sums[i] = std::fma(static_cast<float>(rows[t][i]), weights[t], static_cast<float>(sums[i]));
+      }
+    }
+    Guarded out(length * format.bytes, offset * format.bytes);
+    GetParam().sum(out.data(), terms, format.dtype, length, bypass_cache);
+    cpu::finish_stores();
+    const Row actual = format.decode(out.contents());
+    for (size_t i = 0; i < length; ++i) {
+      ASSERT_EQ(format.code_of(actual[i]), format.code_of(sums[i]))
+          << name_of(format.dtype) << " element " << i << " of " << length << " should be " << sums[i];
+    }
+  }
+
+  static void check_cast(const Format& format, const Row& row, ScaleFormat scale_format, size_t offset = 0) {
+    Row scaled;
+    Row scales;
+    for (size_t first = 0; first < row.size(); first += 128) {
+      const auto group = std::span(row).subspan(first, std::min<size_t>(128, row.size() - first));
+      float amax = 1e-4F;
+      for (const double value : group) amax = std::fmax(amax, std::abs(static_cast<float>(value)));
+      float scale = amax * (1.0F / 448);
+      float factor = 448 / amax;
+      if (scale_format != ScaleFormat::kFloat) {
+        scale = static_cast<float>(std::exp2(std::min(std::ceil(std::log2(double{scale})), 126.0)));
+        factor = 1 / scale;
+      }
+      scales.push_back(scale);
+      for (const double value : group) scaled.push_back(static_cast<float>(value) * factor);
+    }
+    Bytes expected_scales = kFloat32.encode(scales);
+    if (scale_format == ScaleFormat::kUe8m0) {
+      expected_scales.clear();
+      for (const double scale : scales) expected_scales.push_back(static_cast<std::byte>(std::ilogb(scale) + 127));
+    }
+
+    Guarded input(format.encode(row), offset * format.bytes);
+    Guarded out(row.size(), offset);
+    Guarded out_scales(expected_scales.size(), 4 * offset);
+    GetParam().cast(out.data(), out_scales.data(), input.data(), format.dtype, row.size(), scale_format);
+    ASSERT_EQ(out_scales.contents(), expected_scales);
+    const Bytes actual = out.contents();
+    for (size_t i = 0; i < row.size(); ++i) {
+      ASSERT_EQ(static_cast<uint32_t>(actual[i]), kE4m3.code_of(scaled[i]))
+          << name_of(format.dtype) << " element " << i << " of " << row.size() << " is " << row[i];
+    }
+  }
+};
+
+TEST_P(Rows, SumsEverySixteenBitValue) {
+  for (const Format& format : {kBFloat16, kFloat16}) {
+    const Row values = every_value(format);
+    for (const float weight : {1.0F, -0.5F, 1.5F, 0.3F, 1e-3F, 1e30F, 0.0F, std::bit_cast<float>(0x7FFFFFFF)}) {
+      check_sum(format, values.size(), {values}, {weight});
+    }
+  }
+}
+
+TEST_P(Rows, SumRoundsAtAndAroundEveryTie) {
+  for (const Format& format : {kBFloat16, kFloat16}) {
+    const Row values = every_value(format);
+    Row steps(values.size());
+    // The step to the next value. It is the same throughout a power of two, so each odd code borrows its neighbour's.
+    for (uint32_t code = 0; code < values.size(); ++code) steps[code] = values[code | 1U] - values[code & ~1U];
+    for (const float part : {0.5F - 0x1p-13F, 0.5F, 0.5F + 0x1p-13F}) {
+      check_sum(format, values.size(), {values, steps}, {1, part});
+    }
+  }
+}
+
+TEST_P(Rows, SumsAnyLengthTermsAndAlignment) {
+  std::mt19937 random(1);
+  for (const Format& format : kFormats) {
+    for (const size_t length : kLengths) {
+      for (const int terms : {0, 1, 2, 3, 8, 33}) {
+        std::vector<Row> rows(terms);
+        std::vector<float> weights(terms);
+        for (Row& row : rows) row = random_row(random, format, length);
+        for (float& weight : weights) weight = std::normal_distribution<float>()(random);
+        for (const size_t offset : {0, 1, 8}) {
+          for (const bool bypass_cache : {false, true}) check_sum(format, length, rows, weights, offset, bypass_cache);
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Rows, SumsSpecialValues) {
+  for (const Format& format : kFormats) {
+    check_sum(format, 5, {{kInfinity, kInfinity, kNan, -0.0, 1}, {-kInfinity, 1, 1, -0.0, -1}}, {1, 1});
+  }
+}
+
+TEST_P(Rows, CastsEverySixteenBitValue) {
+  for (const Format& format : {kBFloat16, kFloat16}) {
+    Row beside_largest;  // Each group begins with 448, so that values up to that are not scaled.
+    for (const double value : every_value(format)) {
+      if (beside_largest.size() % 128 == 0) beside_largest.push_back(448);
+      beside_largest.push_back(value);
+    }
+    for (const ScaleFormat scale_format : kScaleFormats) {
+      check_cast(format, every_value(format), scale_format);
+      check_cast(format, beside_largest, scale_format);
+    }
+  }
+}
+
+TEST_P(Rows, CastRoundsAtAndAroundEveryTie) {
+  for (uint32_t code = 0; code < kE4m3.largest_code; ++code) {
+    const auto tie = static_cast<float>((kE4m3.value_of(code) + kE4m3.value_of(code + 1)) / 2);
+    check_cast(kFloat32, {448, tie, -tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 448.0F)}, ScaleFormat::kFloat);
+  }
+}
+
+TEST_P(Rows, CastsAnyLengthAndAlignmentAndSpecialValues) {
+  std::mt19937 random(2);
+  for (const Format& format : kFormats) {
+    for (const ScaleFormat scale_format : kScaleFormats) {
+      for (const size_t length : kLengths) {
+        for (const size_t offset : {0, 1}) check_cast(format, random_row(random, format, length), scale_format, offset);
+      }
+      for (const Row& row : {Row(130, 0.0), Row(130, kNan), Row{-0.0, kNan, 3}, Row{1, -kInfinity, -1, kInfinity}}) {
+        check_cast(format, row, scale_format);
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Builds, Rows, testing::ValuesIn(cpu::supported_row_kernels()),
+                         [](const auto& build) { return std::string(build.param.instruction_set); });
+
+TEST(CopyRow, CopiesAnyLengthAndAlignment) {
+  std::mt19937 random(3);
+  for (const size_t length : kLengths) {
+    for (size_t offset = 0; offset < 34; ++offset) {
+      Bytes row(length);
+      for (std::byte& byte : row) byte = static_cast<std::byte>(random());
+      Guarded input(row, random() % 16);
+      Guarded out(length, offset / 2);
+      cpu::copy_row(out.data(), input.data(), length, /*bypass_cache=*/offset % 2 == 1);
+      cpu::finish_stores();
+      ASSERT_EQ(out.contents(), row);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace expertway::test

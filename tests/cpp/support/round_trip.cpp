@@ -1,0 +1,233 @@
+#include "round_trip.hpp"
+
+#include <gtest/gtest.h>
+
+#include <numeric>
+#include <random>
+
+#include "expertway/exchange.hpp"
+
+namespace expertway::test {
+namespace {
+
+constexpr int kExperts = 11;  // Uneven over any number of ranks that the tests use.
+constexpr int kTopk = 4;
+
+using Values = std::vector<double>;
+
+/// What an expert multiplies by. Like all values here it is a small integer, so that sums are exact even in BF16.
+double gain(int expert) { return 1 + (expert % 3); }
+
+/// One rank's inputs, which any rank can work out.
+struct Inputs {
+  Inputs(const Scenario& scenario, int rank, int routing_seed, int row_seed) {
+    std::mt19937 random((routing_seed * kMaxRanks) + rank);
+    const int turn = (routing_seed + rank) % 4;
+    tokens = turn == 0 ? scenario.max_tokens : static_cast<int>(random() % scenario.max_tokens);
+    if (turn == 3) tokens = 0;
+    std::vector<int> experts(kExperts);
+    std::iota(experts.begin(), experts.end(), 0);
+    for (int token = 0; token < tokens; ++token) {
+      std::shuffle(experts.begin(), experts.end(), random);
+      for (int column = 0; column < kTopk; ++column) ids.push_back(random() % 5 == 0 ? -1 : experts[column]);
+    }
+    random.seed(random() + row_seed);
+    weights.resize(ids.size());
+    for (double& weight : weights) weight = static_cast<double>(1 + (random() % 3));
+    x.resize(size_t{1} * tokens * scenario.hidden);
+    for (double& value : x) value = static_cast<double>(random() % 13) - 6;
+  }
+
+  int tokens;
+  std::vector<int32_t> ids;
+  Values weights;
+  Values x;
+};
+
+class Trip {
+ public:
+  Trip(const Group& group, const Scenario& scenario, const Memory& memory, int routing_seed, int row_seed)
+      : scenario_(scenario), memory_(memory), rank_(group.rank), hidden_(scenario.hidden) {
+    std::tie(first_expert_, end_expert_) = expert_range(kExperts, group.size, group.rank);
+    for (int rank = 0; rank < group.size; ++rank) inputs_.emplace_back(scenario, rank, routing_seed, row_seed);
+    const Inputs& mine = inputs_[rank_];
+    x = upload(scenario.format.encode(mine.x), scenario.format.dtype, {mine.tokens, scenario.hidden});
+    ids = upload(std::as_bytes(std::span(mine.ids)), DType::kInt32, {mine.tokens, kTopk});
+    weights = upload(kFloat32.encode(mine.weights), DType::kFloat32, {mine.tokens, kTopk});
+  }
+
+  /// Checks the batch, and gives the experts' output for it.
+  [[nodiscard]] Tensor run_experts(const Batch& batch) const {
+    Values rows = scenario_.format.decode(download(batch.x));
+    if (scenario_.layout == Layout::kCompact) {
+      run_compact(batch, rows);
+    } else {
+      run_by_expert(batch, rows);
+    }
+    Tensor y = batch.x;
+    fill(y, scenario_.format.encode(rows));
+    return y;
+  }
+
+  void check_combined(const Tensor& out) const {
+    const Inputs& mine = inputs_[rank_];
+    Values expected = mine.x;
+    for (int token = 0; token < mine.tokens; ++token) scale(expected, token, weighted_gain(mine, token, 0, kExperts));
+    EXPECT_EQ(scenario_.format.decode(download(out)), expected);
+  }
+
+  Tensor x;
+  Tensor ids;
+  Tensor weights;
+
+ private:
+  // Within an expert, rows are in the order of their ranks and tokens.
+  void run_by_expert(const Batch& batch, Values& rows) const {
+    const std::vector<int32_t> offsets = download<int32_t>(batch.routing->offsets);
+    const std::vector<int32_t> counts = download<int32_t>(batch.routing->counts);
+    const Values row_weights = kFloat32.decode(download(batch.weights));
+    for (int expert = first_expert_; expert < end_expert_; ++expert) {
+      const int first = offsets.at(expert - first_expert_);
+      EXPECT_EQ(first % scenario_.alignment, 0);
+      int row = first;
+      for (const Inputs& source : inputs_) {
+        for (int choice = 0; choice < std::ssize(source.ids); ++choice) {
+          if (source.ids[choice] != expert) continue;
+          ASSERT_EQ(row_of(rows, row), row_of(source.x, choice / kTopk)) << "row " << row;
+          ASSERT_EQ(row_weights.at(row), source.weights[choice]) << "row " << row;
+          scale(rows, row++, gain(expert));
+        }
+      }
+      EXPECT_EQ(counts.at(expert - first_expert_), row - first) << "expert " << expert;
+    }
+  }
+
+  void run_compact(const Batch& batch, Values& rows) const {
+    const std::vector<int32_t> local_ids = download<int32_t>(batch.ids);
+    std::vector<int32_t> source_ends;
+    int row = 0;
+    for (const Inputs& source : inputs_) {
+      for (int token = 0; token < source.tokens; ++token) {
+        const double total = weighted_gain(source, token, first_expert_, end_expert_);
+        if (total == 0) continue;
+        ASSERT_EQ(row_of(rows, row), row_of(source.x, token)) << "row " << row;
+        for (int column = 0; column < kTopk; ++column) {
+          const int id = source.ids[(token * kTopk) + column];
+          const bool local = id >= first_expert_ && id < end_expert_;
+          ASSERT_EQ(local_ids.at((row * kTopk) + column), local ? id - first_expert_ : -1) << "row " << row;
+        }
+        scale(rows, row++, total);
+      }
+      source_ends.push_back(row);
+    }
+    EXPECT_EQ(download<int32_t>(batch.routing->source_ends), source_ends);
+  }
+
+  static double weighted_gain(const Inputs& source, int token, int first_expert, int end_expert) {
+    double total = 0;
+    for (int choice = token * kTopk; choice < (token + 1) * kTopk; ++choice) {
+      const int id = source.ids[choice];
+      if (id >= first_expert && id < end_expert) total += source.weights[choice] * gain(id);
+    }
+    return total;
+  }
+
+  [[nodiscard]] Values row_of(const Values& rows, size_t row) const {
+    return {&rows.at(row * hidden_), &rows.at(((row + 1) * hidden_) - 1) + 1};
+  }
+
+  void scale(Values& rows, size_t row, double factor) const {
+    for (double& value : std::span(rows).subspan(row * hidden_, hidden_)) value *= factor;
+  }
+
+  void fill(Tensor& tensor, std::span<const std::byte> contents) const {
+    tensor.owner = memory_.allocate(contents.size());
+    tensor.data = tensor.owner.get();
+    memory_.copy(tensor.data, contents.data(), contents.size());
+  }
+
+  [[nodiscard]] Tensor upload(std::span<const std::byte> contents, DType dtype,
+                              std::initializer_list<int64_t> shape) const {
+    Tensor tensor = Tensor::view(nullptr, dtype, memory_.device, shape);
+    fill(tensor, contents);
+    return tensor;
+  }
+
+  template <class Element = std::byte>
+  [[nodiscard]] std::vector<Element> download(const Tensor& tensor) const {
+    std::vector<Element> contents(tensor.extent_bytes() / sizeof(Element));
+    memory_.copy(contents.data(), tensor.data, tensor.extent_bytes());
+    return contents;
+  }
+
+  const Scenario& scenario_;
+  const Memory& memory_;
+  int rank_;
+  size_t hidden_;
+  int first_expert_ = 0;
+  int end_expert_ = 0;
+  std::vector<Inputs> inputs_;
+};
+
+}  // namespace
+
+std::vector<Scenario> scenarios() {
+  std::vector<Scenario> all;
+  const std::array<std::pair<std::string, Layout>, 3> layouts{
+      {{"Grouped", Layout::kGrouped}, {"Slabs", Layout::kSlabs}, {"Compact", Layout::kCompact}}};
+  for (const auto& [name, layout] : layouts) {
+    all.push_back({.name = name + "Exact", .layout = layout});
+    all.push_back({.name = name + "Static", .layout = layout, .exact = false});
+    all.push_back({.name = name + "SplitExact", .layout = layout, .split = true});
+    all.push_back({.name = name + "SplitStatic", .layout = layout, .exact = false, .split = true});
+    all.push_back(
+        {.name = name + "Streamed", .layout = layout, .max_tokens = 300, .hidden = 512, .window_bytes = 1 << 18});
+  }
+  all.push_back({.name = "SplitStreamed", .split = true, .max_tokens = 300, .hidden = 512, .window_bytes = 1 << 18});
+  all.push_back({.name = "AlignedOneThread", .alignment = 16, .format = kFloat32, .sms = 1});
+  all.push_back({.name = "OddWidthFourThreads", .format = kFloat16, .hidden = 37, .sms = 4});
+  all.push_back({.name = "SumByColumn", .sum = Sum::kByColumn});
+  all.push_back({.name = "SumAtHome", .sum = Sum::kAtHome});
+  return all;
+}
+
+void run_round_trips(const Group& group, const Scenario& scenario, const Memory& memory) {
+  SCOPED_TRACE(scenario.name);
+  Exchange exchange(group, {.experts = kExperts,
+                            .topk = kTopk,
+                            .max_tokens = scenario.exact ? 0 : scenario.max_tokens,
+                            .device = memory.device,
+                            .sms = scenario.sms,
+                            .window_bytes = scenario.window_bytes});
+  const DispatchOptions dispatch{.layout = scenario.layout, .alignment = scenario.alignment};
+  const CombineOptions combine{.sum = scenario.sum};
+
+  for (int seed = 0; seed < 4; seed += 2) {
+    const Trip a(group, scenario, memory, seed, 0);
+    const Trip b(group, scenario, memory, seed + 1, 0);
+    Batch batch_a;
+    if (scenario.split) {
+      auto sent_a = exchange.send_dispatch(a.x, a.ids, a.weights, dispatch);
+      auto sent_b = exchange.send_dispatch(b.x, b.ids, b.weights, dispatch);
+      batch_a = sent_a.receive();
+      const Tensor y_a = a.run_experts(batch_a);
+      auto returned_a = exchange.send_combine(y_a, batch_a, combine);
+      const Tensor y_b = b.run_experts(sent_b.receive());
+      auto returned_b = exchange.send_combine(y_b, sent_b.result(), combine);
+      a.check_combined(returned_a.receive());
+      b.check_combined(returned_b.receive());
+    } else {
+      batch_a = exchange.dispatch(a.x, a.ids, a.weights, dispatch);
+      const Batch batch_b = exchange.dispatch(b.x, b.ids, b.weights, dispatch);
+      b.check_combined(exchange.combine(b.run_experts(batch_b), batch_b, combine));
+      a.check_combined(exchange.combine(a.run_experts(batch_a), batch_a, combine));
+    }
+
+    const Trip again(group, scenario, memory, seed, 1);
+    const Batch replayed = exchange.dispatch(again.x, batch_a.routing, again.weights);
+    again.check_combined(exchange.combine(again.run_experts(replayed), replayed, combine));
+  }
+  exchange.synchronize();
+}
+
+}  // namespace expertway::test

@@ -1,0 +1,33 @@
+// Round trips through the public interface, checked against what the inputs alone imply.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "expertway/options.hpp"
+#include "memory.hpp"
+#include "numbers.hpp"
+
+namespace expertway::test {
+
+struct Scenario {
+  std::string name;
+  Layout layout = Layout::kGrouped;
+  bool exact = true;
+  bool split = false;  // Two calls are in flight at a time.
+  int alignment = 1;
+  Format format = kBFloat16;
+  Sum sum = Sum::kByRank;
+  int max_tokens = 24;
+  int hidden = 200;
+  int sms = 2;
+  int64_t window_bytes = 4 << 20;
+};
+
+std::vector<Scenario> scenarios();
+
+/// Collective. Dispatches, combines and replays several batches with one exchange.
+void run_round_trips(const Group& group, const Scenario& scenario, const Memory& memory = {});
+
+}  // namespace expertway::test
