@@ -12,6 +12,5 @@ expertway_internal(_native)
 # Torch loads its own CUDA runtime and fmt into the process; ours must stay private.
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
 
-if(SKBUILD)
-  install(TARGETS _native LIBRARY DESTINATION expertway)
-endif()
+# Only the wheel asks for this component, and for no other.
+install(TARGETS _native LIBRARY DESTINATION expertway COMPONENT python EXCLUDE_FROM_ALL)
