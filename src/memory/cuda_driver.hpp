@@ -32,6 +32,7 @@ class CudaDriver {
     return text != nullptr ? text : fmt::format("CUDA error {}", static_cast<int>(result));
   }
 
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `member` is a name being declared.
 #define EXPERTWAY_DRIVER_CALL(member, symbol) decltype(&(symbol)) member = find<decltype(&(symbol))>(#symbol)
   EXPERTWAY_DRIVER_CALL(error_string, cuGetErrorString);
   EXPERTWAY_DRIVER_CALL(device_attribute, cuDeviceGetAttribute);

@@ -19,9 +19,10 @@ struct Allocation {
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation() {
-    if (held) driver().release(handle);
+    if (held) release(handle);
   }
 
+  decltype(CudaDriver::release) release = driver().release;
   CUmemGenericAllocationHandle handle = 0;
   bool held = false;
 };
@@ -30,19 +31,19 @@ struct Allocation {
 class Mapping {
  public:
   Mapping(Device device, size_t stride, int ranks) : device_(device), stride_(stride), ranks_(ranks) {
-    CudaDriver::check(driver().reserve_addresses(&base_, stride * ranks, 0, 0, 0), "reserve addresses for the windows");
+    CudaDriver::check(driver_.reserve_addresses(&base_, stride * ranks, 0, 0, 0), "reserve addresses for the windows");
   }
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   // Results are ignored: at process exit the driver may have shut down, and freed everything, already.
   ~Mapping() {
-    for (int rank = 0; rank < mapped_; ++rank) driver().unmap(address(rank), stride_);
-    driver().free_addresses(base_, stride_ * ranks_);
+    for (int rank = 0; rank < mapped_; ++rank) driver_.unmap(address(rank), stride_);
+    driver_.free_addresses(base_, stride_ * ranks_);
   }
 
   CUresult append(const Allocation& allocation) {
     const CUdeviceptr next = address(mapped_);
-    if (const CUresult result = driver().map(next, stride_, 0, allocation.handle, 0); result != CUDA_SUCCESS) {
+    if (const CUresult result = driver_.map(next, stride_, 0, allocation.handle, 0); result != CUDA_SUCCESS) {
       return result;
     }
     ++mapped_;
@@ -50,7 +51,7 @@ class Mapping {
     access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     access.location.id = device_;
     access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    return driver().set_access(next, stride_, &access, 1);
+    return driver_.set_access(next, stride_, &access, 1);
   }
 
   [[nodiscard]] std::byte* window(int rank) const { return bits_as<std::byte*>(address(rank)); }
@@ -58,6 +59,7 @@ class Mapping {
  private:
   [[nodiscard]] CUdeviceptr address(int rank) const { return base_ + (rank * stride_); }
 
+  const CudaDriver& driver_ = driver();
   Device device_;
   size_t stride_;
   int ranks_;
