@@ -12,8 +12,7 @@ endif()
 function(expertway_internal target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_include_directories(${target} SYSTEM PRIVATE ${EXPERTWAY_EXTRA_INCLUDE} ${EXPERTWAY_FMT_INCLUDE})
-  # nvcc rejects the compile-time format checks of fmt 9.
-  target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY $<$<COMPILE_LANGUAGE:CUDA>:FMT_CONSTEVAL=>)
+  target_compile_definitions(${target} PRIVATE FMT_HEADER_ONLY)
 
   # The CPU and the GPU must round alike, so the compiler may not fuse a multiply and an add by itself.
   set(host_flags -ffp-contract=off -Wall -Wextra)
