@@ -19,6 +19,7 @@ struct Routing {
   int topk = 0;
   int alignment = 1;
   Layout layout = Layout::kGrouped;
+  DType id_dtype = DType::kInt64;
   int64_t tokens = 0;      ///< That this rank sent.
   int64_t max_tokens = 0;  ///< No rank sent more. Zero if that is not known.
   int64_t rows = 0;        ///< Of the output; per expert, for slabs.
@@ -34,6 +35,7 @@ struct Routing {
   Tensor source_ends;    ///< [ranks], compact only: where each rank's rows end.
 
   // The kernels' own records.
+  Tensor source_starts;
   Tensor choices;
   Tensor routes;
   Tensor id;
@@ -45,6 +47,13 @@ struct Batch {
   Tensor weights;  ///< float32, one per row; [rows, topk] if compact. Absent if none were sent.
   Tensor ids;      ///< Compact only: [rows, topk] local expert ids, and -1 for other ranks' and in unused rows.
   std::shared_ptr<const Routing> routing;
+};
+
+/// Where a rank's tokens would go.
+struct RouteCounts {
+  Tensor tokens_per_rank;     ///< int32 [ranks]
+  Tensor choices_per_expert;  ///< int32 [experts]
+  Tensor token_in_rank;       ///< bool [tokens, ranks]
 };
 
 }  // namespace expertway

@@ -67,6 +67,9 @@ class Exchange {
                                const Tensor& topk_weights = {}, const DispatchOptions& options = {});
   Pending<Tensor> send_combine(const Tensor& y, const Batch& batch, const CombineOptions& options = {});
 
+  /// Involves no other rank. Ids that name no expert count nowhere. Zero `experts` is the configured number.
+  RouteCounts count_routes(const Tensor& topk_ids, int experts = 0, Stream stream = nullptr);
+
   /// Later work on `stream` starts once every rank has reached its barrier.
   void barrier(Stream stream = nullptr);
   /// Throws if a call that has already run failed. Every call begins with this.

@@ -16,6 +16,7 @@ enum class DType : uint8_t {
   kFloat64,
   kFloat8E4M3,
   kFloat8E5M2,
+  kBool,
   kInt8,
   kUInt8,
   kInt16,

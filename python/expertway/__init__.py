@@ -14,9 +14,10 @@ from expertway._native import (
     built_with_cuda,
     window_bytes_for,
 )
-from expertway.batch import Batch, Routes, routes
-from expertway.exchange import Exchange, Pending, Traffic
+from expertway.batch import Batch
+from expertway.exchange import Exchange, Pending, RouteCounts, Traffic
 from expertway.options import CombineOptions, DispatchOptions
+from expertway.routing import Routes, routes, sent_ids, source_ends
 
 __version__ = version("expertway")
 
@@ -33,10 +34,13 @@ __all__ = [
     "MismatchError",
     "PeerTimeoutError",
     "Pending",
+    "RouteCounts",
     "Routes",
     "Routing",
     "Traffic",
     "built_with_cuda",
     "routes",
+    "sent_ids",
+    "source_ends",
     "window_bytes_for",
 ]

@@ -20,6 +20,7 @@ class CapacityError(Error): ...
 class Routing:
     """Where one dispatch sent its tokens. See include/expertway/batch.hpp for the fields."""
 
+    ranks: int
     experts: int
     local_experts: int
     topk: int
@@ -34,6 +35,7 @@ class Routing:
     source_tokens: Tensor
     source_counts: Tensor
     source_ends: Tensor | None
+    choices: Tensor
     routes: Tensor
     def record_stream(self, stream: object) -> None:
         """`Tensor.record_stream` for all of the routing's memory."""
@@ -79,6 +81,7 @@ class Exchange:
     def send_combine(
         self, y: Tensor, routing: Routing, weights: Tensor | None, options: _Options
     ) -> PendingTensor: ...
+    def count_routes(self, topk_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]: ...
     def barrier(self) -> None: ...
     def check(self) -> None: ...
     def synchronize(self) -> None: ...

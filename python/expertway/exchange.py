@@ -42,6 +42,15 @@ class Pending(Generic[Result]):
         return self._native.reads_input()
 
 
+class RouteCounts(NamedTuple):
+    tokens_per_rank: Tensor
+    """int32 [ranks]"""
+    choices_per_expert: Tensor
+    """int32 [experts]"""
+    token_in_rank: Tensor
+    """bool [tokens, ranks]"""
+
+
 class Traffic(NamedTuple):
     """Bytes that this rank has moved to or from one peer's window."""
 
@@ -160,6 +169,10 @@ class Exchange:
         """The send half of `combine`. The bias is read by the receive half."""
         routing, weights = (batch.routing, batch.weights) if isinstance(batch, Batch) else (batch, None)
         return Pending(self._native.send_combine(y, routing, weights, options), lambda out: out)
+
+    def count_routes(self, topk_ids: Tensor, experts: int | None = None) -> RouteCounts:
+        """Counts where a batch would go. It involves no other rank, and ids that name no expert count nowhere."""
+        return RouteCounts._make(self._native.count_routes(topk_ids, experts or 0))
 
     def barrier(self) -> None:
         """Later work on the current stream starts once every rank has reached its barrier."""

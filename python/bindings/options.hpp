@@ -1,0 +1,18 @@
+// Keyword arguments, as the option structures of the library.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <array>
+#include <string_view>
+
+#include "expertway/options.hpp"
+
+namespace expertway::python {
+
+inline constexpr std::array<std::string_view, 3> kLayoutNames{"grouped", "slabs", "compact"};
+
+DispatchOptions dispatch_options(const nanobind::dict& keywords, Device device);
+CombineOptions combine_options(const nanobind::dict& keywords, Device device);
+
+}  // namespace expertway::python

@@ -1,0 +1,57 @@
+// Accesses to words that other ranks or the host touch at the same time. On the GPU they have system scope.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+
+namespace expertway {
+
+EXPERTWAY_SHARED uint64_t load_acquire(const uint64_t* word) {
+#ifdef __CUDA_ARCH__
+  uint64_t value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+#else
+  return __atomic_load_n(word, __ATOMIC_ACQUIRE);
+#endif
+}
+
+EXPERTWAY_SHARED void store_release(uint64_t* word, uint64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+#else
+  __atomic_store_n(word, value, __ATOMIC_RELEASE);
+#endif
+}
+
+// For a word that vouches only for itself and for earlier kernels. The GPU then needs no fence, which would cost a
+// microsecond. The CPU has no kernel boundaries, so there these are an acquire and a release.
+EXPERTWAY_SHARED uint64_t load_word(const uint64_t* word) {
+#ifdef __CUDA_ARCH__
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+#else
+  return load_acquire(word);
+#endif
+}
+
+EXPERTWAY_SHARED void store_word(uint64_t* word, uint64_t value) {
+#ifdef __CUDA_ARCH__
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
+#else
+  store_release(word, value);
+#endif
+}
+
+/// Among one rank's channels. Returns the old value.
+EXPERTWAY_SHARED uint64_t fetch_add(uint64_t* word, uint64_t amount) {
+#ifdef __CUDA_ARCH__
+  return atomicAdd(reinterpret_cast<unsigned long long*>(word), amount);
+#else
+  return __atomic_fetch_add(word, amount, __ATOMIC_RELAXED);
+#endif
+}
+
+}  // namespace expertway

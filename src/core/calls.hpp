@@ -1,0 +1,179 @@
+// The arguments of one launch, as the host hands them to either device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "core/geometry.hpp"
+#include "core/knobs.hpp"
+#include "core/records.hpp"
+#include "core/window.hpp"
+
+namespace expertway {
+
+/// A launch runs any of these steps of a call.
+enum Step : uint8_t {
+  kSend = 1,
+  kCount = 2,  // Tells the host the exact sizes.
+  kReceive = 4,
+};
+
+/// An array in a channel's scratch memory, which on the GPU is shared memory.
+template <class T>
+struct Scratch {
+  int offset = 0;
+};
+
+struct Launch {
+  Geometry geometry;
+  Divisor ranks;
+  Divisor topk;
+  int scratch_bytes = 0;
+  Knobs knobs = expertway::knobs;
+
+  template <class T>
+  void reserve(Scratch<T>& array, int elements) {
+    array.offset = scratch_bytes;
+    scratch_bytes += round_up(elements * static_cast<int>(sizeof(T)), 16);
+  }
+};
+
+/// A launch that talks to peers. On its own it is a barrier or, with no steps, only announces finished calls.
+struct Call : Launch {
+  std::byte* windows = nullptr;
+  int64_t window_stride = 0;
+  WindowLayout window;
+  int rank = 0;
+  int steps = 0;
+  int age = 0;         // Calls begun since this one.
+  int unfinished = 0;  // Calls begun, this one included, from the oldest that is unfinished.
+  uint64_t serial = 0;  // The host's name for the call.
+  uint64_t first_call = 0;
+  int64_t timeout_ns = 0;
+  Report* report = nullptr;
+  bool count_traffic = false;
+  uint32_t fields[kFieldCount] = {};  // NOLINT(*-avoid-c-arrays): std::array's members are host functions.
+
+  [[nodiscard]] EXPERTWAY_SHARED bool runs(Step step) const { return (steps & step) != 0; }
+  [[nodiscard]] EXPERTWAY_SHARED Control* control(int peer) const {
+    return reinterpret_cast<Control*>(windows + peer * window_stride);
+  }
+};
+
+struct RoutedCall : Call {
+  RoutingView routing{};
+  int tokens = 0;
+  Layout layout = Layout::kGrouped;
+  DType dtype = DType::kUInt8;  // Of the input rows.
+  int row_bytes = 0;            // On the link.
+  int tail_offset = 0;          // Of the words that travel in a slot beside the row.
+  bool aligned = false;         // Every row starts and ends on a multiple of 16 bytes.
+  Scratch<int32_t> source_starts;
+  Scratch<Route> routes;
+
+  [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
+};
+
+/// `topk_ids`, in either width.
+struct Ids {
+  const void* data = nullptr;
+  bool wide = false;
+  Placement placement;
+
+  EXPERTWAY_SHARED int64_t operator[](int index) const {
+    return wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+  }
+  [[nodiscard]] EXPERTWAY_SHARED bool names_expert(int64_t id) const {
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(placement.experts);
+  }
+};
+
+struct DispatchCall : RoutedCall {
+  static constexpr int kTileChoices = 256;
+  static_assert(kTileChoices >= kMaxTopk);
+
+  const std::byte* x = nullptr;
+  int64_t x_stride = 0;
+  int x_row_bytes = 0;
+  bool cast = false;
+  ScaleFormat scale_format = ScaleFormat::kFloat;
+  const uint32_t* scales = nullptr;
+  int64_t scale_row_stride = 0;
+  int64_t scale_column_stride = 0;
+  int scale_words = 0;
+  const uint32_t* weights = nullptr;
+  int weight_words = 0;
+  Ids ids;
+  bool replay = false;
+
+  int local_experts = 0;
+  Divisor count_columns;  // The local experts, and one more for whole tokens.
+  int alignment = 1;
+  int rows = 0;          // The capacity; per expert for slabs.
+  int table_tokens = 0;  // The capacity of `routing.routes`.
+
+  std::byte* out = nullptr;
+  RowStrides out_strides;
+  uint32_t* out_scales = nullptr;
+  RowStrides out_scale_strides;
+  int64_t out_scale_column_stride = 0;
+  uint32_t* out_weights = nullptr;
+  void* out_ids = nullptr;
+  int32_t* expert_load = nullptr;
+  bool foreign_weights = false;
+  Zero zero = Zero::kNone;
+  bool large = false;  // The output will not stay in a CPU's cache.
+
+  Scratch<int32_t> source_tokens;
+  Scratch<int32_t> earlier;  // [experts + ranks]: the tally of the tokens before a tile.
+  Scratch<int32_t> tile;
+  Scratch<int32_t> bases;    // [ranks, count columns]. Before that, channel 0 tallies the whole batch in it.
+  Scratch<int32_t> counts;   // [count columns]
+  Scratch<int32_t> offsets;  // [count columns]
+};
+
+struct CombineCall : RoutedCall {
+  static constexpr int kMostBiases = 2;
+
+  const std::byte* y = nullptr;
+  RowStrides y_strides;
+  Weights weighting = Weights::kNone;
+  const float* weights = nullptr;  // Per row if they came with dispatch; otherwise [tokens, topk].
+  Sum sum = Sum::kByRank;
+  bool own_rows_in_place = false;  // The home reads its own rows from `y`: it has nothing to add to them first.
+  int biases = 0;
+  const std::byte* bias[kMostBiases] = {};  // NOLINT(*-avoid-c-arrays)
+  int64_t bias_stride[kMostBiases] = {};    // NOLINT(*-avoid-c-arrays)
+  std::byte* out = nullptr;
+  int64_t out_stride = 0;
+  bool has_values = false;
+  bool add_values = false;
+  const float* values = nullptr;
+  float* out_values = nullptr;
+  bool large = false;
+
+  Scratch<float> route_weights;
+  Scratch<Term> terms;  // [segment, biases + topk]
+  Scratch<int32_t> term_counts;
+  Scratch<int32_t> column_slots;  // [segment, topk]
+
+  [[nodiscard]] EXPERTWAY_SHARED bool at_home() const { return sum == Sum::kAtHome; }
+  /// The experts' ranks apply weights that only the home has.
+  [[nodiscard]] EXPERTWAY_SHARED bool mails_weights() const { return weighting == Weights::kAtCombine && !at_home(); }
+  /// The home applies weights that only the experts' ranks have.
+  [[nodiscard]] EXPERTWAY_SHARED bool returns_weights() const {
+    return weighting == Weights::kWithDispatch && at_home();
+  }
+};
+
+/// Counts where a batch would go. It involves no peer.
+struct CountCall : Launch {
+  Ids ids;
+  int tokens = 0;
+  int32_t* tokens_per_rank = nullptr;
+  int32_t* choices_per_expert = nullptr;
+  uint8_t* token_in_rank = nullptr;
+  Scratch<int32_t> tally;
+};
+
+}  // namespace expertway

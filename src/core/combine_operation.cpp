@@ -1,0 +1,178 @@
+#include <algorithm>
+
+#include "core/argument.hpp"
+#include "core/operation.hpp"
+#include "core/require.hpp"
+#include "core/routing_memory.hpp"
+
+namespace expertway {
+namespace {
+
+class CombineOperation final : public Operation<Tensor> {
+ public:
+  CombineOperation(std::shared_ptr<Engine> owner, Tensor y, const Batch& batch, CombineOptions options)
+      : Operation(std::move(owner)),
+        y_(std::move(y)),
+        row_weights_(batch.weights),
+        routing_(batch.routing),
+        options_(std::move(options)) {
+    engine().prepare(call_, CallKind::kCombine, options_.sms);
+    engine().admit(routing_);
+    call_.layout = routing_->layout;
+    // A compact row is already a rank's sum, so there is nothing more to bring home.
+    call_.sum = call_.compact() && options_.sum == Sum::kAtHome ? Sum::kByColumn : options_.sum;
+    call_.fields[kSum] = static_cast<uint32_t>(call_.sum);
+    read_rows();
+    read_weights();
+    read_biases();
+    read_values();
+    divide_work();
+    place_output();
+  }
+
+  void send(bool both) override {
+    const bool single_rows = call_.compact() || call_.at_home();
+    // The caller may overwrite `y` between the halves of a split call.
+    call_.own_rows_in_place = both && single_rows && !call_.has_values && !call_.returns_weights();
+    engine().begin(call_, both ? kSend | kReceive : kSend, options_.stream);
+  }
+
+  void receive(Stream stream) override {
+    if (!call_.runs(kReceive)) engine().resume(call_, kReceive, stream);
+  }
+
+  [[nodiscard]] bool reads_input() const override { return may_stream(call_.geometry, *routing_); }
+
+ private:
+  [[nodiscard]] Argument argument(std::string_view name, const Tensor& tensor) const {
+    return {name, tensor, engine().config().device};
+  }
+  [[nodiscard]] int64_t width() const { return y_.shape[y_.dims - 1]; }
+
+  void read_rows() {
+    const int64_t hidden = engine().config().hidden > 0 ? engine().config().hidden : Argument::kAny;
+    const Argument y = argument("y", y_);
+    if (routing_->layout == Layout::kSlabs) {
+      y.shape("the batch's [local experts, rows, hidden]", {routing_->local_experts, routing_->rows, hidden});
+    } else {
+      y.shape("the batch's [rows, hidden]", {routing_->rows, hidden});
+    }
+    y.dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32}).dense_rows();
+    require(width() >= 1 && width() <= kMaxRowBytes / size_of(y_.dtype),
+            "y has {} columns; a row is from 1 element to {} bytes", width(), kMaxRowBytes);
+    call_.y = y_.as<std::byte>();
+    call_.y_strides = row_strides(y_, routing_->rows, size_of(y_.dtype));
+    call_.dtype = y_.dtype;
+    call_.row_bytes = static_cast<int>(width() * size_of(y_.dtype));
+    call_.aligned = rows_aligned(y_) && call_.row_bytes % 16 == 0;
+    call_.fields[kDType] = static_cast<uint32_t>(y_.dtype);
+  }
+
+  void check_per_row(std::string_view name, const Tensor& tensor) const {
+    const Argument numbers = argument(name, tensor);
+    if (call_.compact()) {
+      numbers.shape("[rows, topk]", {routing_->rows, routing_->topk});
+    } else if (routing_->layout == Layout::kSlabs) {
+      numbers.shape("[local experts, rows]", {routing_->local_experts, routing_->rows});
+    } else {
+      numbers.shape("[rows]", {routing_->rows});
+    }
+    numbers.dtype({DType::kFloat32}).contiguous();
+  }
+
+  void check_per_choice(std::string_view name, const Tensor& tensor) const {
+    argument(name, tensor).dtype({DType::kFloat32}).shape("[tokens, topk]", {routing_->tokens, routing_->topk}).contiguous();
+  }
+
+  void read_weights() {
+    const Tensor& late = options_.topk_weights;
+    if (!options_.weighted.value_or(late || (row_weights_ && !call_.compact()))) {
+      require(!late, "topk_weights was given, but weighted is false");
+      return;
+    }
+    require(!call_.compact(),
+            "a compact row stands for several experts, so its combine cannot be weighted; apply the batch's weights "
+            "in the experts");
+    require(late || row_weights_, "weighted is true, but neither the dispatch nor this call was given topk_weights");
+    if (late) {
+      check_per_choice("topk_weights", late);
+    } else {
+      check_per_row("the batch's weights", row_weights_);
+    }
+    call_.weighting = late ? Weights::kAtCombine : Weights::kWithDispatch;
+    call_.weights = (late ? late : row_weights_).as<float>();
+    call_.fields[kWeights] = static_cast<uint32_t>(call_.weighting);
+  }
+
+  Argument check_per_token(std::string_view name, const Tensor& tensor) {
+    const Argument rows = argument(name, tensor);
+    rows.dtype({y_.dtype}).shape("[tokens, hidden]", {routing_->tokens, width()}).dense_rows();
+    call_.aligned = call_.aligned && rows_aligned(tensor);
+    return rows;
+  }
+
+  void read_biases() {
+    for (const Tensor& bias : options_.bias) {
+      if (!bias) continue;
+      check_per_token("bias", bias);
+      call_.bias[call_.biases] = bias.as<std::byte>();
+      call_.bias_stride[call_.biases++] = bias.strides[0] * size_of(bias.dtype);
+    }
+  }
+
+  void read_values() {
+    if (!options_.values && !options_.out_values) return;
+    check_per_row("values", options_.values);
+    check_per_choice("out_values", options_.out_values);
+    call_.has_values = true;
+    call_.add_values = options_.add_values && call_.compact();
+    call_.values = options_.values.as<float>();
+    call_.out_values = options_.out_values.as<float>();
+    call_.fields[kValues] = 1;
+  }
+
+  void divide_work() {
+    const int ranks = engine().ranks();
+    const int topk = routing_->topk;
+    const int tail_words = call_.has_values || call_.returns_weights() ? topk + 1 : 0;
+    // The tail has lines of its own, because a row's are discarded once they have been summed.
+    call_.tail_offset = round_up(call_.row_bytes, kLineBytes);
+    call_.geometry = plan_geometry(call_.window, {.ranks = ranks,
+                                                  .budget = static_cast<int>(call_.fields[kBudget]),
+                                                  .topk = topk,
+                                                  .count_words = 0,
+                                                  .slot_bytes = call_.tail_offset + 4 * tail_words,
+                                                  .slots_per_token = call_.at_home() ? topk : std::min(ranks, topk),
+                                                  .round_bytes = knobs.v[kCombineRound] ? int(knobs.v[kCombineRound]) : engine().capabilities().combine_round_bytes});
+    follow_routing(call_, *routing_);
+    const int segment = call_.geometry.segment();
+    call_.reserve(call_.route_weights, segment * ranks * topk);
+    call_.reserve(call_.terms, segment * (call_.biases + topk));
+    call_.reserve(call_.term_counts, segment);
+    call_.reserve(call_.column_slots, segment * topk);
+    engine().require_scratch(call_, routing_->experts);
+  }
+
+  void place_output() {
+    if (options_.out) check_per_token("out", options_.out).writable();
+    result() = options_.out ? options_.out : engine().allocate(y_.dtype, {routing_->tokens, width()}, options_.stream);
+    call_.out = result().as<std::byte>();
+    call_.out_stride = result().strides[0] * size_of(y_.dtype);
+    call_.large = result().extent_bytes() > kLargeOutputBytes;
+  }
+
+  Tensor y_;
+  Tensor row_weights_;
+  std::shared_ptr<const Routing> routing_;
+  CombineOptions options_;
+  CombineCall call_;
+};
+
+}  // namespace
+
+std::unique_ptr<Operation<Tensor>> make_combine(std::shared_ptr<Engine> engine, const Tensor& y, const Batch& batch,
+                                                const CombineOptions& options) {
+  return std::make_unique<CombineOperation>(std::move(engine), y, batch, options);
+}
+
+}  // namespace expertway

@@ -1,0 +1,87 @@
+// The host's state of an exchange: its device, its windows, and which calls are in flight.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/backend.hpp"
+#include "expertway/batch.hpp"
+#include "expertway/exchange.hpp"
+
+namespace expertway {
+
+/// Only `check` and the constant accessors may be used without holding `lock`.
+class Engine {
+ public:
+  Engine(const Group& group, Config config);
+
+  [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
+
+  [[nodiscard]] const Config& config() const { return config_; }
+  [[nodiscard]] const Capabilities& capabilities() const { return capabilities_; }
+  [[nodiscard]] int rank() const { return common_.rank; }
+  [[nodiscard]] int ranks() const { return common_.ranks.value; }
+  [[nodiscard]] Backend& backend() const { return *backend_; }
+
+  /// Throws the error of a call that failed while running.
+  void check() const;
+
+  /// Fills in what every call has. Throws if the exchange cannot take another call.
+  void prepare(Call& call, CallKind kind, int sms) const;
+  /// A call's `sms` argument as a number of channels.
+  [[nodiscard]] int budget(int sms) const;
+  [[nodiscard]] Placement placement(int experts) const;
+  /// Checks `topk_ids` and its limits.
+  [[nodiscard]] Ids read_ids(const Tensor& topk_ids, int experts) const;
+  /// Checks that a routing can be used here.
+  void admit(const std::shared_ptr<const Routing>& routing) const;
+  void require_scratch(const Launch& launch, int experts) const;
+
+  /// `like` describes the tensor, and has no memory yet.
+  [[nodiscard]] Tensor allocate(Tensor like, Stream stream) const;
+  [[nodiscard]] Tensor allocate(DType dtype, std::initializer_list<int64_t> shape, Stream stream) const;
+
+  /// Launches a call's first steps.
+  template <class AnyCall>
+  void begin(AnyCall& call, int steps, Stream stream) {
+    call.steps = steps;
+    call.unfinished = static_cast<int>(in_flight_.size()) + 1;
+    call.serial = begun_ + 1;
+    backend_->launch(call, stream);
+    if (!call.runs(kReceive)) in_flight_.push_back(call.serial);
+    ++begun_;
+  }
+
+  template <class AnyCall>
+  void resume(AnyCall& call, Step step, Stream stream) {
+    call.steps = step;
+    call.age = static_cast<int>(begun_ - call.serial);
+    call.unfinished = static_cast<int>(begun_ - in_flight_.front()) + 1;
+    backend_->launch(call, stream);
+    if (step != kReceive) return;
+    std::erase(in_flight_, call.serial);
+    if (call.age > 0) announce_finished(stream);
+  }
+
+  /// Waits until the dispatch that ran its `kCount` step has reported.
+  [[nodiscard]] const Report& await_counts(uint64_t serial) const;
+
+  void barrier(Stream stream);
+  [[nodiscard]] RouteCounts count_routes(const Tensor& topk_ids, int experts, Stream stream) const;
+  [[nodiscard]] std::vector<Traffic> traffic() const;
+
+ private:
+  void announce_finished(Stream stream);
+
+  Config config_;
+  std::unique_ptr<Backend> backend_;
+  Capabilities capabilities_{};
+  Call common_;
+  std::mutex mutex_;
+  // Graph replays advance only the device's call numbers, so these serial numbers give distances and nothing more.
+  uint64_t begun_ = 0;
+  std::vector<uint64_t> in_flight_;
+};
+
+}  // namespace expertway

@@ -1,0 +1,90 @@
+#include "core/fault.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <string>
+#include <string_view>
+
+#include "expertway/options.hpp"
+
+namespace expertway {
+namespace {
+
+template <class... Names>
+std::string pick(int64_t index, Names... names) {
+  const std::array<std::string_view, sizeof...(names)> all{names...};
+  return index >= 0 && index < std::ssize(all) ? std::string(all[index]) : std::to_string(index);
+}
+
+std::string kind_name(int64_t kind) { return pick(kind, "dispatch", "replayed dispatch", "combine", "barrier"); }
+
+std::string field_name(int field) {
+  return pick(field, "the kind of call", "sms", "experts", "topk", "layout", "the batch", "dtype",
+              "the bytes per row (hidden size)", "the scales per row", "scale_format", "weights", "sum", "values");
+}
+
+std::string field_value(int field, int64_t value) {
+  switch (field) {
+    case kKind:
+      return kind_name(value);
+    case kLayout:
+      return pick(value, "grouped", "slabs", "compact");
+    case kBatch:
+      return fmt::format("the batch of call {}", value - 1);
+    case kDType:
+      return std::string(name_of(static_cast<DType>(value)));
+    case kScaleFormat:
+      return pick(value, "float", "pow2", "ue8m0");
+    case kWeights:
+      return pick(value, "no weights", "weights sent with dispatch", "weights given at combine");
+    case kSum:
+      return pick(value, "by_rank", "by_column", "at_home");
+    case kValues:
+      return pick(value, "no values", "values");
+    default:
+      return std::to_string(value);
+  }
+}
+
+std::pair<ErrorCode, std::string> explain(const Fault& fault) {
+  switch (fault.problem) {
+    case Problem::kTimeout:
+      return {ErrorCode::kTimeout,
+              fmt::format("timed out after {:g} s waiting for rank {} to {}", static_cast<double>(fault.limit) / 1e9,
+                          fault.peer,
+                          pick(fault.detail, "finish an earlier call", "start the call", "send its counts",
+                               "send its routes", "send its weights", "send its rows", "take the rows sent to it"))};
+    case Problem::kMismatch:
+      return {ErrorCode::kMismatch,
+              fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail),
+                          fault.rank, field_value(fault.detail, fault.limit), fault.peer,
+                          field_value(fault.detail, fault.value))};
+    case Problem::kBadId:
+      return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}; with {} experts an id is from -1 to {}",
+                                             fault.detail, fault.peer, fault.value, fault.limit, fault.limit - 1)};
+    case Problem::kTooManyRows:
+      return {ErrorCode::kOverflow,
+              fmt::format("{} needs {} rows, but the capacity is {}",
+                          fault.detail < 0 ? "the output" : fmt::format("expert {}", fault.detail), fault.value,
+                          fault.limit)};
+    case Problem::kTooManyTokens:
+      return {ErrorCode::kOverflow, fmt::format("the ranks sent {} tokens in all, but this one has room for the routes "
+                                                "of {}; give every rank the same max_tokens",
+                                                fault.value, fault.limit)};
+    case Problem::kFailedBatch:
+      break;
+  }
+  return {ErrorCode::kMismatch, "the batch comes from a dispatch that failed"};
+}
+
+}  // namespace
+
+Error describe(const Fault& fault, int reader) {
+  const auto [code, cause] = explain(fault);
+  return {code, fmt::format("{} failed on rank {}{}: {}. This exchange has ended; create a new one",
+                            kind_name(static_cast<int64_t>(fault.kind)), fault.rank,
+                            reader == fault.rank ? "" : fmt::format(" (this is rank {})", reader), cause)};
+}
+
+}  // namespace expertway

@@ -1,0 +1,59 @@
+// What a running call reports when it fails, and the error that the host makes of it.
+#pragma once
+
+#include <cstdint>
+
+#include "expertway/error.hpp"
+
+namespace expertway {
+
+enum class CallKind : uint8_t { kDispatch, kReplay, kCombine, kBarrier };
+
+/// The words of a call's header. Ranks must agree on all but `kTokens`.
+enum Field : uint8_t {
+  kKind,
+  kBudget,
+  kExperts,
+  kTopk,
+  kLayout,
+  kBatch,
+  kDType,
+  kRowBytes,
+  kScaleWords,
+  kScaleFormat,
+  kWeights,
+  kSum,
+  kValues,
+  kTokens,
+  kFieldCount,
+};
+
+/// The value of the `kWeights` field.
+enum class Weights : uint8_t { kNone, kWithDispatch, kAtCombine };
+
+/// What a wait was for.
+enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit };
+
+enum class Problem : uint8_t {
+  kTimeout,       // `detail` is a Phase, and `limit` the deadline in nanoseconds.
+  kMismatch,      // `detail` is a Field, `value` the peer's and `limit` ours.
+  kBadId,         // `detail` is the token, `peer` the column and `limit` the number of experts.
+  kTooManyRows,   // `detail` is the expert whose slab is full, or -1.
+  kTooManyTokens, // Over all ranks, for the table of routes.
+  kFailedBatch,
+};
+
+struct Fault {
+  Problem problem;
+  int32_t peer = 0;
+  int32_t detail = 0;
+  int64_t value = 0;
+  int64_t limit = 0;
+  int32_t rank = 0;
+  CallKind kind = CallKind::kDispatch;
+};
+
+/// The error that rank `reader` throws.
+Error describe(const Fault& fault, int reader);
+
+}  // namespace expertway

@@ -1,0 +1,84 @@
+#include "core/geometry.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/knobs.hpp"
+#include "core/require.hpp"
+#include "expertway/exchange.hpp"
+
+namespace expertway {
+Knobs knobs{{4, 2, 0, 0, 1, 1, 1, 0, 1, 0, 0, 1, 3, 0, 1, 0}};
+namespace {
+
+// Bounds on a segment, whose routes sit in an SM's shared memory.
+constexpr int kSegmentTokens = 64;
+constexpr int kSegmentRoutes = 2048;
+constexpr int kLineWords = kLineBytes / 8;
+
+int floor_log2(int64_t value) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(value))) - 1; }
+
+int64_t window_bytes_with(int64_t tagged_bytes, int64_t slot_bytes) {
+  return round_up<int64_t>(static_cast<int64_t>(sizeof(Control)) + 2 * (tagged_bytes + slot_bytes), 2 << 20);
+}
+
+}  // namespace
+
+Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
+  const int64_t kDepth = knobs.v[kDepthKnob];
+  Geometry geometry;
+  geometry.slot_bytes = static_cast<int>(round_up<int64_t>(std::max<int64_t>(demand.slot_bytes, 1), kLineBytes));
+  geometry.token_bytes = int64_t{geometry.slot_bytes} * demand.slots_per_token;
+  geometry.counts = round_up(demand.ranks * kFieldCount, kLineWords);
+  geometry.progress = geometry.counts + round_up(demand.count_words, kLineWords);
+  geometry.progress_stride = round_up(demand.ranks, kLineWords);
+
+  // A channel needs its progress words, two mailboxes of at least one token, and slots for its lead.
+  const int words_per_token = demand.ranks * (demand.topk + 1);
+  const int least_words = geometry.progress_stride + 2 * words_per_token;
+  const int64_t tokens = (window.lane_bytes - window.tagged_bytes()) / geometry.token_bytes;
+  const auto channels = static_cast<int>(
+      std::min<int64_t>({demand.budget, tokens / kLead, (window.tagged_words - geometry.progress) / least_words}));
+  if (channels < 1) {
+    const int64_t tagged = int64_t{geometry.progress + least_words + kLineWords} * 8;
+    raise(ErrorCode::kInvalidArgument,
+          "the window is too small for rows of {} bytes with topk {} on {} ranks; set window_bytes to {} or more",
+          demand.slot_bytes, demand.topk, demand.ranks,
+          window_bytes_with(WindowLayout::tagged_bytes_for(demand.ranks),
+                            std::max(kLead * geometry.token_bytes, 3 * tagged)));
+  }
+  geometry.channels = Divisor::of(channels);
+  geometry.whole_tokens = static_cast<int>(std::min<int64_t>(tokens, kMaxTokens) / channels);
+  geometry.mailboxes = geometry.progress + channels * geometry.progress_stride;
+
+  const int mailbox_tokens = (window.tagged_words - geometry.mailboxes) / (2 * channels * words_per_token);
+  const int table_tokens = std::max(1, kSegmentRoutes / (demand.ranks * demand.topk));
+  geometry.segment_log2 = floor_log2(std::min({kSegmentTokens, mailbox_tokens, table_tokens}));
+  geometry.mailbox_words = geometry.segment() * words_per_token;
+  geometry.chunk_log2 = floor_log2(std::max<int64_t>(
+      1, std::min<int64_t>({demand.round_bytes / geometry.slot_bytes, geometry.segment(), geometry.whole_tokens / kDepth})));
+  geometry.depth = 1 << floor_log2(std::min<int64_t>(kDepth, geometry.whole_tokens >> geometry.chunk_log2));
+  geometry.lead = std::min<int>(knobs.v[kLeadKnob], geometry.depth);
+  return geometry;
+}
+
+int64_t window_bytes_for(int ranks, int64_t tokens, int64_t row_bytes, int topk) {
+  require(ranks >= 1 && ranks <= kMaxRanks, "ranks is {}; expected 1 to {}", ranks, kMaxRanks);
+  require(tokens >= 0 && tokens <= kMaxTokens, "tokens is {}; expected 0 to {}", tokens, kMaxTokens);
+  require(row_bytes >= 0 && row_bytes <= kMaxRowBytes, "row_bytes is {}; expected 0 to {}", row_bytes, kMaxRowBytes);
+  require(topk >= 1 && topk <= kMaxTopk, "topk is {}; expected 1 to {}", topk, kMaxTopk);
+  // Combine with a slot per choice needs the most. Slices are equally long, which wastes under a token per channel.
+  const int64_t slot_bytes = round_up<int64_t>(row_bytes, kLineBytes) + round_up(4 * (topk + 1), kLineBytes);
+  const int64_t padded_tokens = std::max<int64_t>(kLead, tokens + std::min<int64_t>(tokens, kMaxChannels));
+  const int64_t tagged = WindowLayout::tagged_bytes_for(ranks);
+  return window_bytes_with(tagged, std::max(padded_tokens * topk * slot_bytes, 3 * tagged));
+}
+
+std::pair<int, int> expert_range(int experts, int ranks, int rank) {
+  require(experts >= 1 && experts <= kMaxExperts, "experts is {}; expected 1 to {}", experts, kMaxExperts);
+  require(rank >= 0 && rank < ranks, "rank is {}; expected 0 to {}", rank, ranks - 1);
+  const Placement placement = Placement::of(experts, ranks);
+  return {placement.first(rank), placement.first(rank + 1)};
+}
+
+}  // namespace expertway

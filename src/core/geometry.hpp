@@ -1,0 +1,93 @@
+// How one call divides its lane and its work. Every rank derives the same from the values in the call's header.
+#pragma once
+
+#include <cstdint>
+
+#include "core/indexing.hpp"
+#include "core/window.hpp"
+
+namespace expertway {
+
+/// Rounds that a channel sends before it first receives, so that a flag's latency hides behind work.
+inline constexpr int kLead = 2;
+
+struct Geometry {
+  Divisor channels;
+  int chunk_log2 = 0;    // Tokens per round, of each rank.
+  int segment_log2 = 0;  // Tokens whose routes a channel holds at a time.
+  int depth = 0;         // Rounds in the ring through which a large batch streams.
+  int whole_tokens = 0;  // A slice up to this long has a slot per token and needs no ring.
+  int slot_bytes = 0;
+  int64_t token_bytes = 0;  // All of a token's slots.
+  int lead = kLead;
+
+  // Word offsets in the lane. The headers are at zero.
+  int progress = 0;
+  int progress_stride = 0;
+  int counts = 0;
+  int mailboxes = 0;
+  int mailbox_words = 0;
+
+  [[nodiscard]] EXPERTWAY_SHARED int chunk() const { return 1 << chunk_log2; }
+  [[nodiscard]] EXPERTWAY_SHARED int segment() const { return 1 << segment_log2; }
+  [[nodiscard]] EXPERTWAY_SHARED int rounds(int tokens) const { return (tokens + chunk() - 1) >> chunk_log2; }
+  [[nodiscard]] EXPERTWAY_SHARED int segments(int tokens) const { return (tokens + segment() - 1) >> segment_log2; }
+  [[nodiscard]] EXPERTWAY_SHARED int first_round(int segment) const { return segment << (segment_log2 - chunk_log2); }
+
+  /// The longest slice of a batch.
+  [[nodiscard]] EXPERTWAY_SHARED int slice_length(int batch) const {
+    return channels.divide(batch + channels.value - 1);
+  }
+  [[nodiscard]] EXPERTWAY_SHARED Range slice(int batch, int index) const {
+    const int length = slice_length(batch);
+    return Range{0, batch}.part(index * length, length);
+  }
+  [[nodiscard]] EXPERTWAY_SHARED bool holds(int batch) const { return batch <= whole_tokens * channels.value; }
+
+  /// The slots of a slice's token `index`. A ring touches little memory, so that it stays in cache.
+  [[nodiscard]] EXPERTWAY_SHARED int64_t slots_offset(int channel, int index, bool whole) const {
+    const int position = whole ? index : index & ((depth << chunk_log2) - 1);
+    return (position * channels.value + channel) * token_bytes;
+  }
+};
+
+/// What one channel does when the largest batch has `most_tokens`. With fewer tokens than channels, several channels
+/// share a slice and split its rows, because one SM alone would take microseconds over them.
+struct Share {
+  static constexpr int kMostPartsLog2 = 3;
+  static constexpr int kPartBytes = 512;
+
+  int slice = 0;
+  int part = 0;
+  int parts_log2 = 0;
+  int length = 0;  // The longest that any rank's slice can be.
+
+  EXPERTWAY_SHARED static Share of(const Geometry& geometry, int channel, int most_tokens, int limit = kMostPartsLog2) {
+    int log2 = 0;
+    for (int more = 1; more <= kMostPartsLog2; ++more) log2 += more <= limit && most_tokens << more <= geometry.channels.value ? 1 : 0;
+    const int slice = channel >> log2;
+    return {slice, channel - (slice << log2), log2, slice < most_tokens ? geometry.slice_length(most_tokens) : 0};
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED Range bytes(int row_bytes) const {
+    const int each = round_up((row_bytes + (1 << parts_log2) - 1) >> parts_log2, kPartBytes);
+    return Range{0, row_bytes}.part(part * each, each);
+  }
+  /// The last part has the fewest bytes, so it also moves what travels beside the row.
+  [[nodiscard]] EXPERTWAY_SHARED bool has_tail() const { return part + 1 == 1 << parts_log2; }
+};
+
+struct Demand {
+  int ranks;
+  int budget;  // Channels, at most.
+  int topk;
+  int count_words;
+  int64_t slot_bytes;
+  int slots_per_token;
+  int round_bytes;  // The slot bytes per round that suit the device.
+};
+
+/// Throws if the window cannot hold even one channel.
+Geometry plan_geometry(const WindowLayout& window, const Demand& demand);
+
+}  // namespace expertway

@@ -1,0 +1,75 @@
+// The protocol is written once, against a Team: the threads that run one channel. On the GPU that is a block's worker
+// warps (cuda/team.cuh). On the CPU it is one thread, as one warp of one lane (cpu/team.hpp). A Team has:
+//
+//   channel(), warp(), lane(), kWarps, kLanes, scratch(Scratch<T>)
+//   sync(ok)                  a barrier that returns whether every thread passed true
+//   add(counter)              an atomic increment in scratch memory
+//   ballot, least, most, running_sum, last     across a warp's lanes
+//   connect(line), announce(progress), watch(line), slowest()     progress flags (progress.hpp)
+//   pause(spins), now_ns()    for waits; `pause` returns whether it is time to look at the deadline
+//   no_more_waits()           the rest of this launch needs nothing from a peer
+//   copy, cast, sum, fill, prefetch, forget    a warp's work on a piece of a row, at most 2^k...Log2 long
+#pragma once
+
+#include "core/portable.hpp"
+
+namespace expertway {
+
+/// Where a row is going, which decides how it should use the cache.
+enum class Copy : uint8_t { kToSlot, kToOutput, kToLargeOutput };
+
+template <class Team>
+EXPERTWAY_SHARED int thread_of(const Team& team) {
+  return team.warp() * Team::kLanes + team.lane();
+}
+
+template <class Team>
+inline constexpr int kThreadsOf = Team::kWarps * Team::kLanes;
+
+#ifdef __CUDA_ARCH__
+// Most of these loops run once, and code that is not in the instruction cache is slow.
+#define EXPERTWAY_NO_UNROLL _Pragma("unroll 1")
+#define EXPERTWAY_UNROLL(times) _Pragma(EXPERTWAY_TEXT(unroll times))
+#define EXPERTWAY_TEXT(tokens) #tokens
+#else
+#define EXPERTWAY_NO_UNROLL
+#define EXPERTWAY_UNROLL(times)
+#endif
+
+/// Spreads `work(0 .. count - 1)` over the team's threads.
+template <class Team, class Work>
+EXPERTWAY_SHARED void each(const Team& team, int count, Work work) {
+  EXPERTWAY_NO_UNROLL
+  for (int index = thread_of(team); index < count; index += kThreadsOf<Team>) work(index);
+}
+
+/// The same from the last thread down, so that it runs beside a short `each` rather than after it.
+template <class Team, class Work>
+EXPERTWAY_SHARED void each_beside(const Team& team, int count, Work work) {
+  EXPERTWAY_NO_UNROLL
+  for (int index = kThreadsOf<Team> - 1 - thread_of(team); index < count; index += kThreadsOf<Team>) work(index);
+}
+
+/// Spreads the work over one warp's lanes.
+template <class Team, class Work>
+EXPERTWAY_SHARED void each_lane(const Team& team, int count, Work work) {
+  EXPERTWAY_NO_UNROLL
+  for (int index = team.lane(); index < count; index += Team::kLanes) work(index);
+}
+
+/// By one warp: calls `store(i, sum of value(j) for j < i)` for each i, and returns the whole sum.
+template <class Team, class Value, class Store>
+EXPERTWAY_SHARED auto exclusive_sums(const Team& team, int count, Value value, Store store) {
+  decltype(value(0)) total = 0;
+  EXPERTWAY_NO_UNROLL
+  for (int first = 0; first < count; first += Team::kLanes) {
+    const int index = first + team.lane();
+    const auto mine = index < count ? value(index) : 0;
+    const auto through_mine = total + team.running_sum(mine);
+    if (index < count) store(index, through_mine - mine);
+    total = team.last(through_mine);
+  }
+  return total;
+}
+
+}  // namespace expertway

@@ -1,0 +1,208 @@
+#include "core/backend.hpp"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/collective.hpp"
+#include "core/require.hpp"
+#include "cuda/kernels.hpp"
+
+namespace expertway {
+namespace {
+
+constexpr int kOldestMajor = 8;
+constexpr int kFirstMajorWithEarlyLaunch = 9;
+constexpr int kStaticSharedBytes = 1024;  // More than `Signals`.
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) [[likely]] return;
+  cudaGetLastError();  // So that the next call does not report it again.
+  raise(ErrorCode::kSystem, "CUDA could not {}: {}", action, cudaGetErrorString(status));
+}
+
+class OnDevice {
+ public:
+  explicit OnDevice(Device device) : device_(device) {
+    check(cudaGetDevice(&before_), "find a GPU");
+    if (before_ != device_) check(cudaSetDevice(device_), "select the exchange's GPU");
+  }
+  OnDevice(const OnDevice&) = delete;
+  OnDevice(OnDevice&&) = delete;
+  OnDevice& operator=(const OnDevice&) = delete;
+  OnDevice& operator=(OnDevice&&) = delete;
+  ~OnDevice() {
+    if (before_ != device_) cudaSetDevice(before_);
+  }
+
+ private:
+  Device device_;
+  Device before_ = 0;
+};
+
+cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(Device device) : device_(device) {
+    int devices = 0;
+    check(cudaGetDeviceCount(&devices), "find a GPU");
+    require(device < devices, "device is cuda:{}, but there are {} GPUs", device, devices);
+    const OnDevice scope(device_);
+    check(cudaGetDeviceProperties(&properties_, device_), "describe the GPU");
+    require(properties_.major >= kOldestMajor, "{} has compute capability {}.{}; {}.0 or later is needed",
+            &properties_.name[0], properties_.major, properties_.minor, kOldestMajor);
+
+    void* report = nullptr;
+    check(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable), "pin host memory");
+    report_ = {new (report) Report{}, cudaFreeHost};
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    handover_ = {event, cudaEventDestroy};
+
+    // This also loads the kernels now: loading one later could wait for another that is waiting for a peer.
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      for (const bool aligned : {true, false}) {
+        prepare(cuda::dispatch_kernel(dtype, aligned));
+        prepare(cuda::combine_kernel(dtype, aligned));
+      }
+    }
+    prepare(cuda::barrier_kernel());
+    prepare(cuda::count_kernel());
+  }
+
+  CudaBackend(const CudaBackend&) = delete;
+  CudaBackend(CudaBackend&&) = delete;
+  CudaBackend& operator=(const CudaBackend&) = delete;
+  CudaBackend& operator=(CudaBackend&&) = delete;
+
+  /// Kernels, graph replays among them, may still be using the windows. Errors are ignored: the process may be ending.
+  ~CudaBackend() override {
+    Device before = device_;
+    cudaGetDevice(&before);
+    cudaSetDevice(device_);
+    cudaDeviceSynchronize();
+    windows_ = {};
+    if (before != device_) cudaSetDevice(before);
+  }
+
+  Capabilities connect(const Group& group, size_t window_bytes) override {
+    const OnDevice scope(device_);
+    windows_ = map_cuda_windows(group, device_, window_bytes);
+    const auto sharers = std::ranges::count_if(gather(group, properties_.uuid), [&](const cudaUUID_t& other) {
+      return std::memcmp(&other, &properties_.uuid, sizeof(other)) == 0;
+    });
+    // A block fills an SM, and every sharer's blocks must be resident at once.
+    const int most = std::max(1, properties_.multiProcessorCount / static_cast<int>(sharers));
+    return {.default_channels = std::min(most, 32),
+            .max_channels = most,
+            .scratch_bytes = scratch_limit(),
+            .dispatch_round_bytes = 32 << 10,
+            .combine_round_bytes = 32 << 10};
+  }
+
+  [[nodiscard]] const Windows& windows() const override { return windows_; }
+  [[nodiscard]] Report* report() const override { return report_.get(); }
+
+  void launch(const Call& call, Stream stream) override { launch_in_order(cuda::barrier_kernel(), call, stream); }
+  void launch(const DispatchCall& call, Stream stream) override {
+    launch_in_order(cuda::dispatch_kernel(call.dtype, call.aligned), call, stream);
+  }
+  void launch(const CombineCall& call, Stream stream) override {
+    launch_in_order(cuda::combine_kernel(call.dtype, call.aligned), call, stream);
+  }
+  void launch(const CountCall& call, Stream stream) override {
+    const OnDevice scope(device_);
+    launch_kernel(cuda::count_kernel(), call, stream);
+  }
+
+  void allocate(Tensor& tensor, Stream stream) override {
+    const OnDevice scope(device_);
+    check(cudaMallocAsync(&tensor.data, std::max<int64_t>(tensor.extent_bytes(), 1), native(stream)),
+          "allocate an output");
+    tensor.owner = {tensor.data, [stream](void* data) { cudaFreeAsync(data, native(stream)); }};
+  }
+
+  [[nodiscard]] bool capturing(Stream stream) const override { return capture_of(stream) != 0; }
+
+  [[nodiscard]] bool busy() const override {
+    const OnDevice scope(device_);
+    const cudaError_t status = cudaStreamQuery(native(last_stream_));
+    if (status != cudaErrorNotReady) check(status, "run a kernel");
+    return status == cudaErrorNotReady;
+  }
+
+  void synchronize(Stream stream) override {
+    const OnDevice scope(device_);
+    check(cudaStreamSynchronize(native(stream)), "wait for a stream");
+    check(cudaStreamSynchronize(native(last_stream_)), "wait for a stream");
+  }
+
+  void read(void* to, const void* from, size_t bytes) override {
+    const OnDevice scope(device_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(last_stream_)), "read the window");
+    synchronize(last_stream_);
+  }
+
+ private:
+  [[nodiscard]] int scratch_limit() const {
+    return static_cast<int>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
+  }
+
+  void prepare(const void* kernel) const {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, scratch_limit()), "load a kernel");
+  }
+
+  /// The id of the capture that the stream is in, or zero.
+  [[nodiscard]] uint64_t capture_of(Stream stream) const {
+    const OnDevice scope(device_);
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    unsigned long long id = 0;
+    // The default stream cannot be captured, and asking about it is an error while another stream is.
+    if (stream != nullptr) check(cudaStreamGetCaptureInfo(native(stream), &status, &id), "inspect a stream");
+    return status == cudaStreamCaptureStatusActive ? id : 0;
+  }
+
+  template <class AnyCall>
+  void launch_in_order(const void* kernel, const AnyCall& call, Stream stream) {
+    const OnDevice scope(device_);
+    // A graph cannot wait for work outside it: whoever replays it orders it.
+    if (launched_ && stream != last_stream_ && capture_of(stream) == capture_of(last_stream_)) {
+      check(cudaEventRecord(handover_.get(), native(last_stream_)), "mark the last call's stream");
+      check(cudaStreamWaitEvent(native(stream), handover_.get(), 0), "wait for the last call's stream");
+    }
+    last_stream_ = stream;
+    launched_ = true;
+    launch_kernel(kernel, call, stream);
+  }
+
+  template <class AnyCall>
+  void launch_kernel(const void* kernel, const AnyCall& call, Stream stream) const {
+    cudaLaunchAttribute early{};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;  // NOLINT(*-union-access)
+    const cudaLaunchConfig_t config{.gridDim = dim3(call.geometry.channels.value),
+                                    .blockDim = dim3(cuda::kBlockThreads),
+                                    .dynamicSmemBytes = static_cast<size_t>(call.scratch_bytes),
+                                    .stream = native(stream),
+                                    .attrs = &early,
+                                    .numAttrs = knobs.v[kPdl] && properties_.major >= kFirstMajorWithEarlyLaunch ? 1U : 0U};
+    void* argument = const_cast<AnyCall*>(&call);  // NOLINT(*-const-cast): it is only copied.
+    check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+  }
+
+  Device device_;
+  cudaDeviceProp properties_{};
+  std::shared_ptr<Report> report_;
+  std::shared_ptr<CUevent_st> handover_;
+  Windows windows_;
+  Stream last_stream_ = nullptr;
+  bool launched_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cuda_backend(Device device) { return std::make_unique<CudaBackend>(device); }
+
+}  // namespace expertway

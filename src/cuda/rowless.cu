@@ -1,0 +1,10 @@
+#include "core/channel.hpp"
+#include "core/tally.hpp"
+#include "cuda/team.cuh"
+
+namespace expertway::cuda {
+
+const void* barrier_kernel() { return reinterpret_cast<const void*>(run_channels<Call, float, true>); }
+const void* count_kernel() { return reinterpret_cast<const void*>(run_channels<CountCall, float, true>); }
+
+}  // namespace expertway::cuda

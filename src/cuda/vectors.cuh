@@ -1,0 +1,105 @@
+// Sixteen bytes of a row: how a lane loads, converts and stores them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "core/portable.hpp"
+#include "cuda/ptx.cuh"
+
+namespace expertway::cuda {
+
+inline constexpr int kVectorBytes = 16;
+
+__device__ __noinline__ inline uint4 load_bytes(const std::byte* from, int bytes) {
+  uint32_t words[4] = {};
+#pragma unroll
+  for (int i = 0; i < kVectorBytes; ++i) {
+    if (i < bytes) words[i / 4] |= uint32_t{__ldcg(reinterpret_cast<const uint8_t*>(from) + i)} << (i % 4 * 8);
+  }
+  return {words[0], words[1], words[2], words[3]};
+}
+
+template <class Unit>
+__device__ __forceinline__ void store_units(std::byte* to, uint4 value, int bytes) {
+  Unit units[kVectorBytes / sizeof(Unit)];
+  memcpy(units, &value, kVectorBytes);
+#pragma unroll
+  for (int i = 0; i < kVectorBytes / sizeof(Unit); ++i) {
+    if (i * static_cast<int>(sizeof(Unit)) < bytes) reinterpret_cast<Unit*>(to)[i] = units[i];
+  }
+}
+
+__device__ __noinline__ inline void store_bytes(std::byte* to, uint4 value, int bytes) {
+  const auto misalignment = reinterpret_cast<uintptr_t>(to) | smaller(bytes, kVectorBytes);
+  if (misalignment % 16 == 0) return store_units<uint4>(to, value, bytes);
+  if (misalignment % 8 == 0) return store_units<uint2>(to, value, bytes);
+  if (misalignment % 4 == 0) return store_units<uint32_t>(to, value, bytes);
+  if (misalignment % 2 == 0) return store_units<uint16_t>(to, value, bytes);
+  store_units<uint8_t>(to, value, bytes);
+}
+
+/// `bytes`, which is positive, is what is left of the row. Bytes past its end read as zero.
+template <bool kAligned>
+__device__ __forceinline__ uint4 load_vector(const std::byte* from, int bytes, CachePolicy policy) {
+  if constexpr (kAligned) return load_16(from, policy);
+  if ((reinterpret_cast<uintptr_t>(from) | smaller(bytes, kVectorBytes)) % 4 != 0) return load_bytes(from, bytes);
+  const auto word = [&](int i) { return 4 * i < bytes ? __ldcg(reinterpret_cast<const uint32_t*>(from) + i) : 0; };
+  return {word(0), word(1), word(2), word(3)};
+}
+
+template <bool kAligned>
+__device__ __forceinline__ void store_vector(std::byte* to, uint4 value, int bytes, CachePolicy policy) {
+  if constexpr (kAligned) {
+    store_16(to, value, policy);
+  } else {
+    store_bytes(to, value, bytes);
+  }
+}
+
+/// A vector's elements in FP32.
+template <class Element>
+struct Floats {
+  static constexpr int kCount = kVectorBytes / sizeof(Element);
+  float values[kCount];
+
+  __device__ __forceinline__ static Floats from(uint4 vector) {
+    const uint32_t words[] = {vector.x, vector.y, vector.z, vector.w};
+    Floats floats;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (std::is_same_v<Element, float>) {
+        floats.values[i] = __uint_as_float(words[i]);
+      } else if constexpr (std::is_same_v<Element, __half>) {
+        const float2 pair = __half22float2(bits_as<__half2>(words[i]));
+        floats.values[2 * i] = pair.x;
+        floats.values[2 * i + 1] = pair.y;
+      } else {
+        floats.values[2 * i] = __uint_as_float(words[i] << 16U);
+        floats.values[2 * i + 1] = __uint_as_float(words[i] & 0xFFFF0000U);
+      }
+    }
+    return floats;
+  }
+
+  __device__ __forceinline__ void add(uint4 vector, float weight) {
+    const Floats term = from(vector);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i] = fmaf(term.values[i], weight, values[i]);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint4 rounded() const {
+    const auto word = [&](int i) {
+      if constexpr (std::is_same_v<Element, float>) {
+        return __float_as_uint(values[i]);
+      } else if constexpr (std::is_same_v<Element, __half>) {
+        return bits_as<uint32_t>(__floats2half2_rn(values[2 * i], values[2 * i + 1]));
+      } else {
+        return bits_as<uint32_t>(__floats2bfloat162_rn(values[2 * i], values[2 * i + 1]));
+      }
+    };
+    return {word(0), word(1), word(2), word(3)};
+  }
+};
+
+}  // namespace expertway::cuda
