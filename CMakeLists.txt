@@ -4,7 +4,7 @@ project(expertway VERSION 0.1.0 LANGUAGES CXX)
 set(EXPERTWAY_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
 set(EXPERTWAY_SANITIZE "" CACHE STRING "Instrument host code: thread or address")
 set(EXPERTWAY_EXTRA_INCLUDE "" CACHE PATH "A folder of headers that the system lacks")
-option(EXPERTWAY_PYTHON "Build the Python extension" ${SKBUILD})
+option(EXPERTWAY_PYTHON "Build the Python extension" OFF)
 option(EXPERTWAY_TESTS "Build the C++ tests" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
