@@ -8,13 +8,13 @@ import argparse
 import json
 
 import torch
-from gloo_baseline import GlooBaseline
-from timing import SAMPLES, median_of_slowest, sample_us
 from torch import Tensor
-from workload import Case, make_inputs, require_close
 
 import expertway
 from expertway.launch import LocalRanks, Rank
+from gloo_baseline import GlooBaseline
+from timing import SAMPLES, median_of_slowest, sample_us
+from workload import Case, make_inputs, require_close
 
 TOKENS_PER_SAMPLE = 2048
 

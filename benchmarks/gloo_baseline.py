@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
-from workload import Case
 
 from expertway.launch import Rank
+from workload import Case
 
 # embedding_bag cannot write into a given tensor. Results this small stay in the cache and in the allocator's hands,
 # whereas one large result would be mapped and faulted in afresh on every call.
-BAGS_PER_CALL = 32
+BAGS_PER_CALL = 128
 
 
 def _sum_bags(out: Tensor, rows: Tensor, members: Tensor, sizes: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -11,12 +11,12 @@ from dataclasses import asdict, fields
 from typing import Any, get_args
 
 import torch
-from baselines import BASELINES
-from timing import median_of_slowest, settle, time_calls
-from workload import DECODE_CAPACITY, SCALE_GROUP, Case, Mode, Workload
 
 import expertway
+from baselines import BASELINES
 from expertway.launch import LocalRanks, Rank
+from timing import median_of_slowest, settle, time_calls
+from workload import DECODE_CAPACITY, SCALE_GROUP, Case, Mode, Workload
 
 COLUMNS = "{:<10} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
 HEADINGS = (

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-from timing import settle
 from torch import Tensor
 
 import expertway
 from expertway.launch import Rank
+from timing import settle
 
 DECODE_TOKENS = 512  # Up to here sizes are static and calls are replayed from a graph, as servers do.
 DECODE_CAPACITY = 128

@@ -10,6 +10,7 @@ RANKS = 8
 TIMEOUT = 5.0  # For exchanges: short, so that a broken kernel fails fast.
 DEADLINE = 40.0  # For a whole function.
 GPU_SMS = 8  # Leaves half of the GPU free beside eight waiting ranks.
+SMALLEST_WINDOW = {"cpu": 256 << 10, "cuda": 2 << 20}
 
 
 def new_exchange(rank, **config):
