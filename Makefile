@@ -18,6 +18,7 @@ export CMAKE_ARGS
 
 ifdef OFFLINE
 python := $(PYTHON)
+export PATH := $(shell $(python) -c 'import sysconfig; print(sysconfig.get_path("scripts"))'):$(PATH)
 export PYTHONPATH := $(abspath $(BUILD)/site)$(if $(PYTHONPATH),:$(PYTHONPATH))
 pip_target := --no-index --upgrade --target $(BUILD)/site
 else
