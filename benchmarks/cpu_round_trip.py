@@ -30,7 +30,10 @@ def measure(rank: Rank, case: Case) -> dict[str, list[float]]:
             batch = exchange.dispatch(x, ids, weights, exact=True, out=rows)
             return exchange.combine(batch.x, batch, out=out)
 
-        trips = {"expertway_ms": round_trip, "gloo_ms": lambda: baseline.round_trip(x, ids, weights)}
+        def gloo_round_trip() -> Tensor:
+            return baseline.round_trip(x, ids, weights)
+
+        trips = {"expertway_ms": round_trip, "gloo_ms": gloo_round_trip}
         for name, trip in trips.items():
             require_close(name, trip(), x * weights.sum(1, keepdim=True))
         samples: dict[str, list[float]] = {name: [] for name in trips}

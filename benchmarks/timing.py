@@ -18,7 +18,7 @@ REPLAYS = 10
 
 
 def median_of_slowest(samples_by_rank: list[list[float]]) -> float:
-    return statistics.median(map(max, zip(*samples_by_rank, strict=True)))
+    return float(statistics.median(map(max, zip(*samples_by_rank, strict=True))))
 
 
 def settle(rank: Rank) -> None:

@@ -55,7 +55,7 @@ def require_close(name: str, actual: Tensor, expected: Tensor) -> None:
 
 
 def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    scales = x.float().abs().unflatten(1, (-1, SCALE_GROUP)).amax(-1) / 448
+    scales = x.float().abs().view(len(x), -1, SCALE_GROUP).amax(-1) / 448
     return (x / scales.repeat_interleave(SCALE_GROUP, 1)).to(torch.float8_e4m3fn), scales
 
 
