@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from deep_ep._arguments import round_up
 from expertway import DEFAULT_WINDOW_BYTES, InvalidArgumentError, window_bytes_for
 
-# The low-latency hint is not told the top-k, so it allows for DeepEP's largest.
-_ASSUMED_TOPK = 11
+# The low-latency hint is not told the top-k. A call with a larger one is still served, in more rounds.
+_ASSUMED_TOPK = 8
 _LARGEST_HINT = 512 << 20
 
 

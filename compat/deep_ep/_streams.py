@@ -7,9 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeVarTuple, Unpack
 
 from deep_ep.utils.event import Event, EventHandle, EventOverlap
 from expertway import Pending
+
+Results = TypeVarTuple("Results")
 
 
 def wait_for(event: Event | None) -> bool:
@@ -40,8 +43,12 @@ class Streams:
         self.comm = self._api.Stream(device, priority=-1) if self._on_gpu else self._api.Stream()
 
     def run(
-        self, call: Callable[..., Any], arguments: tuple[Any, ...], previous_event: Event | None, asynchronous: bool
-    ) -> Any:
+        self,
+        call: Callable[..., tuple[Unpack[Results]]],
+        arguments: tuple[Any, ...],
+        previous_event: Event | None,
+        asynchronous: bool,
+    ) -> tuple[Unpack[Results], EventOverlap]:
         """Returns the tuple `call(*arguments)` followed by the call's event."""
         if not asynchronous:
             if previous_event is not None:
@@ -60,7 +67,8 @@ class Streams:
 
     def on_comm(self) -> AbstractContextManager[None]:
         """Makes the communication stream the current one."""
-        return self._api.stream(self.comm)
+        context: AbstractContextManager[None] = self._api.stream(self.comm)
+        return context
 
     def share(self, value: Any, stream: Any = None) -> None:
         """Declares that a stream, by default the current one, uses the tensors and handles in `value`."""

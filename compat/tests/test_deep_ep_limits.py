@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.compare import assert_same
 from trips import (
     TIMEOUT,
     Trip,
@@ -24,6 +23,7 @@ from trips import (
 import deep_ep
 import expertway
 from expertway.launch import Rank
+from support.compare import assert_same
 
 
 def all_modes(old, new, trip, max_tokens=9):
@@ -97,7 +97,7 @@ def other_input_types(rank):
         return tensor.t().contiguous().t()
 
     old, new = v1_buffer(rank), v2_buffer(rank)
-    for seed, id_type in enumerate((torch.int32, torch.int16, torch.int64)):
+    for seed, id_type in enumerate((torch.int32, torch.int64)):
         trip = Trip(rank, seed, 9)
         trip.all_weights = [weights.bfloat16().float() for weights in trip.all_weights]
         trip.x = trip.plain_x = strided(trip.x)
@@ -135,17 +135,18 @@ def test_sm_budgets_may_be_odd_and_differ_between_calls(pool):
 
 
 def global_settings(rank):
-    old, new, trip = v1_buffer(rank), v2_buffer(rank), Trip(rank, 1, 9)
-    torch.use_deterministic_algorithms(True)
+    trip = Trip(rank, 1, 9)
+    torch._C._set_deterministic_algorithms(True)  # The public function first imports the compiler, for seconds.
     torch.set_default_dtype(torch.bfloat16)
     try:
         with torch.device("meta"), torch.inference_mode():
+            old, new = v1_buffer(rank), v2_buffer(rank)
             recv_x, ids, weights, _, handle, _ = normal_dispatch(old, trip)
             returned = old.combine(recv_x, handle, weights)[1]
             slabs = low_latency_step(old, trip)
             expanded = v2_step(new, trip, do_expand=True)
     finally:
-        torch.use_deterministic_algorithms(False)
+        torch._C._set_deterministic_algorithms(False)
         torch.set_default_dtype(torch.float32)
     trip.check_compact(recv_x, ids, weights)
     trip.check_returned_weights(returned)

@@ -98,11 +98,11 @@ def two_layers(rank, kind):
         dense = experts(dense, trip.ids, trip.weights)
         x, ids, weights, handle = Dispatch.apply(calls, ours, trip.ids, trip.weights)
         ours = Combine.apply(calls, experts(x, ids, weights, trip.first), handle)
-    torch.testing.assert_close(ours, dense)
     calls.renew()
     grad = torch.randn_like(ours)
-    gradients = [torch.autograd.grad(out, leaves, grad) for out in (ours, dense)]
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
+    results = [(out, *torch.autograd.grad((out * grad).sum(), leaves)) for out in (ours, dense)]
+    for name, got, want in zip(("output", "x", "first weights", "second weights"), *results, strict=True):
+        assert torch.allclose(got, want, rtol=1e-4, atol=1e-4), f"{name} is off by {(got - want).abs().max()}"
 
 
 @pytest.mark.parametrize("kind", [V1Calls, V2Calls])

@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from support import reference
-from support.compare import assert_same
 from trips import (
     MAX_TOKENS,
     Trip,
@@ -15,6 +13,8 @@ from trips import (
 )
 
 import expertway
+from support import reference
+from support.compare import assert_same
 
 
 def layout(rank):
@@ -198,11 +198,11 @@ def hooks_beyond_the_window(rank):
     recv_x, _, handle, _, hook = low_latency_dispatch(buffer, trip, tokens, return_recv_hook=True)
     trip.plain_x.zero_()
     hook()
-    y = trip.slab_experts(recv_x)
-    out, _, hook = buffer.low_latency_combine(y, trip.ids, trip.weights, handle, return_recv_hook=True)
-    y.zero_()
+    ones = torch.ones_like(trip.weights)
+    out, _, hook = buffer.low_latency_combine(recv_x, trip.ids, ones, handle, return_recv_hook=True)
+    recv_x.zero_()
     hook()
-    trip.check_combined(out, "at_home", weighted=True)
+    assert_same("combined_x", out, trip.all_x[rank.rank] * (trip.owners >= 0).sum(1, keepdim=True))
 
 
 def test_rows_may_be_overwritten_before_the_hook_even_beyond_the_window(pool):

@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
-from support.compare import assert_same, bits
-from support.reference import round_up
 from trips import MAX_TOKENS, Trip, check_v2_dispatch, check_v2_step, v2_buffer, v2_dispatch, v2_experts, v2_step
 
 import deep_ep
+from support.compare import assert_same, bits
+from support.reference import round_up
 
 ALIGNMENT = 6
 

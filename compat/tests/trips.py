@@ -1,10 +1,12 @@
 """One batch on every rank, stand-in experts, and what the reference says that each call must return."""
 
+import gc
+
 import torch
-from support import reference
-from support.compare import assert_same, bits
 
 import deep_ep
+from support import reference
+from support.compare import assert_same, bits
 
 TIMEOUT = 10
 EXPERTS = 12
@@ -24,6 +26,7 @@ def capture(rank, step):
     """Returns a function that replays `step` and gives its outputs. The CPU has no graphs, and calls it again."""
     if rank.device.type == "cpu":
         return step
+    gc.collect()  # An earlier test's buffer, freed during the capture, would abort it.
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = step()

@@ -47,13 +47,13 @@ class ElasticBuffer(V2Buffer):
         super().__init__(
             group,
             num_bytes=num_bytes,
-            max_tokens=num_max_tokens_per_rank,
+            num_max_tokens_per_rank=num_max_tokens_per_rank,
             deterministic=deterministic,
             allow_hybrid_mode=allow_hybrid_mode,
             allow_multiple_reduction=allow_multiple_reduction,
             prefer_overlap_with_compute=prefer_overlap_with_compute,
             num_allocated_qps=num_allocated_qps,
-            timeout=num_gpu_timeout_secs,
+            num_gpu_timeout_secs=num_gpu_timeout_secs,
             explicitly_destroy=explicitly_destroy,
             device=device,
         )

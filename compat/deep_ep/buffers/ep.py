@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_ep._arguments import Bias, Rows, refuse
-from deep_ep.buffers.base import Device
+from deep_ep._arguments import Bias, Rows
 from deep_ep.buffers.handles import EPHandle
 from deep_ep.buffers.v2 import V2Buffer, dispatched
 from deep_ep.utils.event import Event, EventOverlap
@@ -18,44 +17,7 @@ Epilogue = Callable[[], tuple[Any, ...]]
 
 
 class EPBuffer(V2Buffer):
-    """See `ElasticBuffer` for the arguments. With `defer_epilogue` a call returns only its event."""
-
-    def __init__(
-        self,
-        group: Any,
-        num_bytes: int | None = None,
-        num_max_tokens_per_rank: int = 0,
-        hidden: int = 0,
-        num_topk: int = 0,
-        use_fp8_dispatch: bool = False,
-        lb_allocation_plan_or_num_bytes: object = 0,
-        deterministic: bool = False,
-        allow_hybrid_mode: bool = True,
-        allow_multiple_reduction: bool = True,
-        prefer_overlap_with_compute: bool = True,
-        sl_idx: int | None = None,
-        num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: float = 300,
-        num_gpu_timeout_secs: float = 100,
-        explicitly_destroy: bool = False,
-        *,
-        device: Device = None,
-    ) -> None:
-        refuse("redundant experts", lb_allocation_plan_or_num_bytes=lb_allocation_plan_or_num_bytes)
-        super().__init__(
-            group,
-            num_bytes=num_bytes,
-            max_tokens=num_max_tokens_per_rank,
-            deterministic=deterministic,
-            allow_hybrid_mode=allow_hybrid_mode,
-            allow_multiple_reduction=allow_multiple_reduction,
-            prefer_overlap_with_compute=prefer_overlap_with_compute,
-            num_allocated_qps=num_allocated_qps,
-            timeout=num_gpu_timeout_secs,
-            explicitly_destroy=explicitly_destroy,
-            device=device,
-        )
-        self.num_lb_bytes = 0
+    """With `defer_epilogue` a call returns only its event."""
 
     context = V2Buffer.main_context
 
@@ -124,7 +86,6 @@ class EPBuffer(V2Buffer):
         """Runs `start` on the communication stream, and what it returns at the event's first wait."""
         if not asynchronous:
             raise InvalidArgumentError("defer_epilogue needs async_with_compute_stream")
-        event: EventOverlap
         epilogue, event = self._streams.run(lambda *given: (start(*given),), arguments, previous_event, True)
 
         def finish() -> tuple[Any, ...]:

@@ -63,7 +63,7 @@ class NormalHandle(_Fields):
             self.foreign.record_stream(stream)
 
     def _makers(self) -> Sequence[Callable[[], Any]]:
-        routing, ranks = self.routing, self.in_rank.size(1)
+        routing, ranks = self.routing, self.routing.ranks
         makers: dict[int, Callable[[], Any]]
         if ranks > RANKS_PER_RDMA_BLOCK:
             length, makers = 10, {0: lambda: self.in_rank, 6: lambda: routing.source_ends}
@@ -167,7 +167,7 @@ class EPHandle:
     def num_recv_tokens(self) -> int:
         routing = self.routing
         if routing.host_counts is None:
-            return len(routing.source_tokens) * self.num_max_tokens_per_rank
+            return routing.ranks * self.num_max_tokens_per_rank
         return int(expertway.source_ends(routing)[-1]) if self.do_expand else routing.rows
 
     @_OnDemand

@@ -65,7 +65,7 @@ class LowLatencyMode(BufferBase):
         )
         event, hook = self._streams.finish(sent, return_recv_hook) if split else (EventOverlap(), None)
         rows, scales, _, _, routing = sent.result if split else sent
-        handle = LowLatencyHandle(routing, topk_idx, max_tokens, x.size(1))
+        handle = LowLatencyHandle(routing, topk_idx, max_tokens, x.shape[1])
         return join_rows(rows, scales), routing.counts, handle, event, hook
 
     def low_latency_combine(

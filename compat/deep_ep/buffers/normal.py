@@ -1,7 +1,6 @@
 """V1's normal mode: the compact layout, summed by rank."""
 
 from contextlib import nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -99,7 +98,7 @@ class NormalMode(BufferBase):
         per_block = None
         if self._exchange.size > RANKS_PER_RDMA_BLOCK:
             blocks = pad(in_rank, (0, -self._exchange.size % RANKS_PER_RDMA_BLOCK))
-            per_block = blocks.unflatten(1, (-1, RANKS_PER_RDMA_BLOCK)).any(2).sum(0, dtype=torch.int32)
+            per_block = torch.unflatten(blocks, 1, (-1, RANKS_PER_RDMA_BLOCK)).any(2).sum(0, dtype=torch.int32)
         return per_rank, per_block, per_expert, in_rank
 
     def _dispatch(
@@ -111,7 +110,7 @@ class NormalMode(BufferBase):
         weights: Tensor | None,
         alignment: int,
         options: DispatchOptions,
-    ) -> tuple[Any, ...]:
+    ) -> tuple[Rows, Tensor | None, Tensor | None, list[int], NormalHandle]:
         rows, options["scales"] = split_rows(x)
         experts = per_expert.numel()
         if topk_idx is not None and getattr(in_rank, _ORIGIN, (None,))[0] == _origin(in_rank, topk_idx, experts):
@@ -133,7 +132,9 @@ class NormalMode(BufferBase):
         aligned = [round_up(count, alignment) for count in counts or ()]
         return join_rows(batch.x, batch.scales), ids, weights, aligned, handle
 
-    def _replay(self, x: Rows, handle: NormalHandle, weights: Tensor | None, sms: int | None) -> tuple[Any, ...]:
+    def _replay(
+        self, x: Rows, handle: NormalHandle, weights: Tensor | None, sms: int | None
+    ) -> tuple[Rows, None, Tensor | None, None, None]:
         rows, scales = split_rows(x)
         batch = self._exchange.dispatch(
             rows, handle.routing, None if handle.by_mask else weights, scales=scales, sms=sms

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_ep._arguments import Bias, Rows, join_rows, split_rows
+from deep_ep._arguments import Bias, Rows, join_rows, refuse, split_rows
 from deep_ep.buffers.base import BufferBase, Device
 from deep_ep.buffers.handles import EPHandle, most_expanded_rows
 from deep_ep.comm import get_logical_domain_size, get_physical_domain_size
@@ -16,25 +16,35 @@ Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
 
 
 class V2Buffer(BufferBase):
+    """The constructor is `EPBuffer`'s. See `ElasticBuffer` for what its arguments do."""
+
     def __init__(
         self,
         group: Any,
+        num_bytes: int | None = None,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        lb_allocation_plan_or_num_bytes: object = 0,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int | None = None,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float = 300,
+        num_gpu_timeout_secs: float = 100,
+        explicitly_destroy: bool = False,
         *,
-        num_bytes: int | None,
-        max_tokens: int,
-        deterministic: bool,
-        allow_hybrid_mode: bool,
-        allow_multiple_reduction: bool,
-        prefer_overlap_with_compute: bool,
-        num_allocated_qps: int,
-        timeout: float,
-        explicitly_destroy: bool,
-        device: Device,
+        device: Device = None,
     ) -> None:
-        super().__init__(group, explicitly_destroy, device, timeout, DEFAULT_WINDOW_BYTES)
+        refuse("redundant experts", lb_allocation_plan_or_num_bytes=lb_allocation_plan_or_num_bytes)
+        super().__init__(group, explicitly_destroy, device, num_gpu_timeout_secs, DEFAULT_WINDOW_BYTES)
         self.rank_idx, self.num_ranks = self._exchange.rank, self._exchange.size
         self.num_bytes = num_bytes or DEFAULT_WINDOW_BYTES
-        self.num_max_tokens_per_rank = max_tokens
+        self.num_lb_bytes = 0
+        self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.deterministic = deterministic
         self.allow_hybrid_mode = allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
@@ -142,7 +152,9 @@ class V2Buffer(BufferBase):
             if expand:
                 if experts not in self._local_experts:
                     self._local_experts[experts] = len(self._exchange.local_experts(experts=experts))
-                capacity = most_expanded_rows(capacity, topk_idx.size(-1), self._local_experts[experts], alignment or 1)
+                capacity = most_expanded_rows(
+                    capacity, topk_idx.shape[-1], self._local_experts[experts], alignment or 1
+                )
             options["capacity"] = capacity
         return rows, topk_idx, options
 

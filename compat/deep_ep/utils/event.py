@@ -13,7 +13,8 @@ class EventHandle:
     def __init__(self, held: object = None) -> None:
         self._held = held
         # Until CUDA is initialised there is no GPU work to wait for.
-        self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_initialized() else None
+        on_gpu = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        self._event = torch.cuda.current_stream().record_event() if on_gpu else None
 
     def current_stream_wait(self) -> None:
         """Does not block the host."""
