@@ -33,6 +33,7 @@ ctest := ctest --output-on-failure --no-tests=error
 fixed_addresses = $(shell setarch -R true 2>/dev/null && echo setarch -R)
 sources = $(shell find include src python tests examples benchmarks -regex '.*\.\(cpp\|hpp\|cu\|cuh\)')
 
+MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
 .PHONY: demo test test-cpp test-threads test-example test-python lint format install install-with-tests tools dev-tools
 
