@@ -14,7 +14,7 @@ inline constexpr int kMaxExperts = 8192;
 inline constexpr int kMaxTopk = 128;
 inline constexpr int64_t kMaxTokens = (1 << 24) - 2;   ///< Per rank and call.
 inline constexpr int64_t kMaxChoices = (1 << 27) - 1;  ///< Tokens times top-k, per rank and call.
-inline constexpr int64_t kMaxRowBytes = 1 << 26;  ///< Scales included.
+inline constexpr int64_t kMaxRowBytes = 1 << 20;
 inline constexpr int64_t kDefaultWindowBytes = 60 << 20;
 
 /// The processes that take part. `all_gather` is used only while an exchange is being created.

@@ -1,41 +1,39 @@
-// How a failure reaches the host and the other ranks. Only a rank's first is kept.
+// How a failure reaches the host and the other ranks. Only a rank's first is kept. Each function is for one thread.
 #pragma once
 
 #include "core/atomics.hpp"
 #include "core/calls.hpp"
-
-#ifdef __CUDACC__
-#define EXPERTWAY_COLD __host__ __device__ __noinline__ inline
-#else
-#define EXPERTWAY_COLD [[gnu::cold]] inline
-#endif
+#include "core/team.hpp"
 
 namespace expertway {
 
-EXPERTWAY_SHARED bool claim_failure(const Call& call) { return fetch_add(&call.control(call.rank)->failures, 1) == 0; }
+EXPERTWAY_SHARED bool claim_failure(const Call& call) { return fetch_add(&call.control(call.rank)->failed_channels, 1) == 0; }
 
-EXPERTWAY_SHARED void tell_host(const Call& call, const Fault& fault) {
-  call.report->fault = fault;
+EXPERTWAY_SHARED void tell_host(const Call& call, const Failure& failure) {
+  call.report->failure = failure;
   // Publishes the fault. Partner: `Engine::check`.
   store_release(&call.report->failed, 1);
 }
 
-EXPERTWAY_COLD void raise_alarm(const Call& call, Problem problem, int peer, int detail, int64_t value, int64_t limit) {
+EXPERTWAY_SHARED void raise_alarm(const Call& call, const Fault& fault) {
   if (!claim_failure(call)) return;
-  const Fault fault{problem, peer, detail, value, limit, call.rank, static_cast<CallKind>(call.fields[kKind])};
-  tell_host(call, fault);
+  const Failure failure{fault, call.rank, static_cast<CallKind>(call.fields[kKind])};
+  tell_host(call, failure);
+  EXPERTWAY_NO_UNROLL
   for (int rank = 0; rank < call.ranks.value; ++rank) {
-    call.control(rank)->faults[call.rank] = fault;
+    call.control(rank)->failures[call.rank] = failure;
     // Publishes the fault. Partner: `heed_alarm`.
     store_release(&call.control(rank)->alarm, call.rank + 1);
   }
 }
 
-EXPERTWAY_COLD void heed_alarm(const Call& call) {
-  if (!claim_failure(call)) return;
+/// Returns whether any rank has raised one.
+EXPERTWAY_SHARED bool heed_alarm(const Call& call) {
   Control* control = call.control(call.rank);
   // Makes that rank's fault readable. Partner: `raise_alarm`.
-  tell_host(call, control->faults[load_acquire(&control->alarm) - 1]);
+  const uint64_t alarm = load_acquire(&control->alarm);
+  if (alarm != 0 && claim_failure(call)) tell_host(call, control->failures[alarm - 1]);
+  return alarm != 0;
 }
 
 }  // namespace expertway

@@ -13,9 +13,15 @@ struct Capabilities {
   int default_channels;
   int max_channels;
   int scratch_bytes;
-  // The slot bytes per round that the benchmarks found fastest.
-  int dispatch_round_bytes;
-  int combine_round_bytes;
+  // The slot bytes that a round fills, over all channels and at most for one. Longer rounds cost fewer flags, but
+  // the ring must stay in cache.
+  int round_bytes;
+  int most_channel_round_bytes;
+  PieceSizes streaming_pieces;
+  PieceSizes decode_pieces;
+
+  [[nodiscard]] int channel_round_bytes(int channels) const { return smaller(round_bytes / channels, most_channel_round_bytes); }
+  [[nodiscard]] const PieceSizes& pieces(const RoutedCall& call) const { return call.decode ? decode_pieces : streaming_pieces; }
 };
 
 class Backend {
@@ -31,6 +37,10 @@ class Backend {
   virtual Capabilities connect(const Group& group, size_t window_bytes) = 0;
   [[nodiscard]] virtual const Windows& windows() const = 0;
   [[nodiscard]] virtual Report* report() const = 0;
+
+  /// Whether the decode kernels can run a call in which no rank has over `max_tokens`. It looks only at what the ranks
+  /// must agree on, so all get the same answer.
+  [[nodiscard]] virtual bool decodes(const RoutedCall& call, int experts, int64_t max_tokens) const = 0;
 
   // Calls run in the order of their launches, whatever their streams.
   virtual void launch(const Call& call, Stream stream) = 0;

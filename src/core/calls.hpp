@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/geometry.hpp"
+#include "core/jobs.hpp"
 #include "core/knobs.hpp"
 #include "core/records.hpp"
 #include "core/window.hpp"
@@ -16,26 +17,31 @@ enum Step : uint8_t {
   kSend = 1,
   kCount = 2,  // Tells the host the exact sizes.
   kReceive = 4,
-};
-
-/// An array in a channel's scratch memory, which on the GPU is shared memory.
-template <class T>
-struct Scratch {
-  int offset = 0;
+  kClear = 8,  // On its own: zeroes empty rows, which the decode kernel leaves.
 };
 
 struct Launch {
   Geometry geometry;
-  Divisor ranks;
-  Divisor topk;
+  Divisor ranks{};
+  Divisor topk{};
   int scratch_bytes = 0;
-  Knobs knobs = expertway::knobs;
+  int64_t trace = 0;
+  int8_t ahead = 0, discard = 0, pdl = 0, acquire = 0, parts = 0, dahead = 0, kb = 0, kc = 0;
 
   template <class T>
   void reserve(Scratch<T>& array, int elements) {
     array.offset = scratch_bytes;
     scratch_bytes += round_up(elements * static_cast<int>(sizeof(T)), 16);
   }
+};
+
+/// What a channel learns when it opens.
+struct alignas(16) Opening {
+  int64_t lane_offset;
+  Tag tag;
+  uint32_t id;
+  uint64_t started;
+  uint64_t announced;
 };
 
 /// A launch that talks to peers. On its own it is a barrier or, with no steps, only announces finished calls.
@@ -67,12 +73,23 @@ struct RoutedCall : Call {
   DType dtype = DType::kUInt8;  // Of the input rows.
   int row_bytes = 0;            // On the link.
   int tail_offset = 0;          // Of the words that travel in a slot beside the row.
+  bool decode = false;          // The GPU's single-round kernels run it.
   bool aligned = false;         // Every row starts and ends on a multiple of 16 bytes.
-  Scratch<int32_t> source_starts;
-  Scratch<Route> routes;
+  Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
+  Scratch<Share> share;
+  Scratch<Source> sources;
+  JobList arrivals;  // A job for each token that has an expert here.
+
+  void reserve_jobs(JobList& list, int per_token) {
+    list.room = per_token * geometry.chunk();
+    reserve(list.jobs, per_token * geometry.segment());
+    reserve(list.counts, geometry.first_round(1));
+  }
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
 };
+
+inline constexpr int kDecodeIdsPerWord = 4;
 
 /// `topk_ids`, in either width.
 struct Ids {
@@ -101,13 +118,19 @@ struct DispatchCall : RoutedCall {
   int64_t scale_row_stride = 0;
   int64_t scale_column_stride = 0;
   int scale_words = 0;
+  int spare_scale_bytes = 0;  // In the last word of packed scales.
   const uint32_t* weights = nullptr;
   int weight_words = 0;
   Ids ids;
   bool replay = false;
 
+  int first_expert = 0;
   int local_experts = 0;
-  Divisor count_columns;  // The local experts, and one more for whole tokens.
+  Divisor id_words{};  // Decode: the words that a token's ids take.
+  Cut stage_cut;
+  bool stages_tail = false;
+  bool pulls_tail = false;
+  Divisor count_columns{};  // The local experts, and one more for whole tokens.
   int alignment = 1;
   int rows = 0;          // The capacity; per expert for slabs.
   int table_tokens = 0;  // The capacity of `routing.routes`.
@@ -122,12 +145,16 @@ struct DispatchCall : RoutedCall {
   int32_t* expert_load = nullptr;
   bool foreign_weights = false;
   Zero zero = Zero::kNone;
+  bool clears = false;  // Empty rows need zeros, or ids of -1.
   bool large = false;  // The output will not stay in a CPU's cache.
 
+  Scratch<Target> targets;
   Scratch<int32_t> source_tokens;
+  Scratch<int32_t> source_starts;
   Scratch<int32_t> earlier;  // [experts + ranks]: the tally of the tokens before a tile.
+  Scratch<int32_t> totals;   // The same for the whole batch, on channel 0.
   Scratch<int32_t> tile;
-  Scratch<int32_t> bases;    // [ranks, count columns]. Before that, channel 0 tallies the whole batch in it.
+  Scratch<int32_t> bases;    // [ranks, count columns]
   Scratch<int32_t> counts;   // [count columns]
   Scratch<int32_t> offsets;  // [count columns]
 };
@@ -140,6 +167,7 @@ struct CombineCall : RoutedCall {
   Weights weighting = Weights::kNone;
   const float* weights = nullptr;  // Per row if they came with dispatch; otherwise [tokens, topk].
   Sum sum = Sum::kByRank;
+  bool slot_per_rank = false;
   bool own_rows_in_place = false;  // The home reads its own rows from `y`: it has nothing to add to them first.
   int biases = 0;
   const std::byte* bias[kMostBiases] = {};  // NOLINT(*-avoid-c-arrays)
@@ -152,12 +180,12 @@ struct CombineCall : RoutedCall {
   float* out_values = nullptr;
   bool large = false;
 
-  Scratch<float> route_weights;
-  Scratch<Term> terms;  // [segment, biases + topk]
-  Scratch<int32_t> term_counts;
-  Scratch<int32_t> column_slots;  // [segment, topk]
+  JobList sums;         // A job for each of this rank's tokens.
+  Scratch<Term> terms;  // [segment, ranks, topk] for `arrivals`, then [segment, biases + topk] for `sums`.
+  int first_sum_term = 0;
 
   [[nodiscard]] EXPERTWAY_SHARED bool at_home() const { return sum == Sum::kAtHome; }
+  [[nodiscard]] EXPERTWAY_SHARED bool has_tails() const { return has_values || returns_weights(); }
   /// The experts' ranks apply weights that only the home has.
   [[nodiscard]] EXPERTWAY_SHARED bool mails_weights() const { return weighting == Weights::kAtCombine && !at_home(); }
   /// The home applies weights that only the experts' ranks have.

@@ -16,43 +16,73 @@ class Channel {
   EXPERTWAY_SHARED Channel(Team& team, const Call& call) : team_(team), call_(call) {}
 
   /// Finds the call's number and lane. When sending, it first waits until every rank has left that lane.
-  /// Includes a `sync`.
+  /// The first warp does that, while the others may prepare what its closing `sync` is to publish.
   EXPERTWAY_SHARED bool open() {
-    Control* control = call_.control(call_.rank);
-    const int thread = thread_of(team_);
-    // These loads are independent, so they share one trip to memory.
-    const uint64_t started = control->started[team_.channel()] + (call_.runs(kSend) ? 1 : 0);
-    const uint64_t announced = team_.channel() == 0 ? control->announced : 0;
-    const uint64_t alarm = load_word(&control->alarm);
-    uint64_t finished = load_word(&control->finished[thread < call_.ranks.value ? thread : 0]);
-
-    const uint64_t number = call_.first_call + started - 1 - call_.age;
-    id_ = static_cast<uint32_t>(number % (1U << 31U)) + 1;
-    tag_ = Tag(number);
-    lane_ = call_.windows + call_.window.lane_offset(number);
-    if (alarm != 0) {
-      heed_alarm(call_);
-      ok_ = false;
-    }
-    if (call_.runs(kSend)) {
-      each(team_, call_.ranks.value, [&](int peer) {
-        if (peer == thread && finished + 2 >= started) return;
-        // The peer no longer touches the lane of the call before last. Partner: `announce_finished`.
-        wait(Phase::kEarlierCall, [&] { return peer; }, [&] { return load_word(&control->finished[peer]) + 2 >= started; });
-      });
-    }
-    if (thread == 0) team_.connect(line(team_.channel()));
-    if (!sync()) return false;
-    if (call_.runs(kSend)) {
-      const int channels = call_.geometry.channels.value;
-      each_beside(team_, call_.geometry.channels.divide(kMaxChannels - 1 - team_.channel()) + 1,
-                  [&](int copy) { control->started[team_.channel() + copy * channels] = started; });
-    }
-    return team_.channel() != 0 || announce_finished(announced, started - call_.unfinished);
+    if (team_.warp() == 0) find_lane();
+    return sync();
   }
 
-  /// Ends the launch's work. Returns whether all of it succeeded.
-  EXPERTWAY_SHARED bool close() { return sync(); }
+  /// Runs three tasks on three crews of warps, the first two of the given sizes, and then a `sync`. A single thread
+  /// runs them in order, so a task may wait only for what the earlier ones post.
+  template <class First, class Second, class Third>
+  EXPERTWAY_SHARED bool parallel(int first_warps, int second_warps, First first, Second second, Third third) {
+    if constexpr (Team::kWarps == 1) {
+      first();
+      if (ok_) second();
+      if (ok_) third();
+    } else {
+      const int crew = team_.split(first_warps, second_warps);
+      if (crew == 0) {
+        first();
+      } else if (crew == 1) {
+        second();
+      } else {
+        third();
+      }
+      rejoin();
+    }
+    return sync();
+  }
+
+  /// Once in every launch, by any one crew: counts the call, posts its header, and frees the lanes of finished calls.
+  EXPERTWAY_SHARED void greet(uint32_t batch) {
+    if (call_.runs(kSend)) {
+      if (team_.channel() == 0) post_header(batch);
+      Control* control = call_.control(call_.rank);
+      const int channels = call_.geometry.channels.value;
+      EXPERTWAY_NO_UNROLL
+      for (int copy = team_.channel() + team_.thread() * channels; copy < kMaxChannels; copy += team_.threads() * channels) {
+        control->started[copy] = opening().started;
+      }
+    }
+    if (team_.channel() == 0) announce_finished(opening().announced, opening().started - call_.unfinished);
+  }
+
+  /// The same by the team's last warp.
+  EXPERTWAY_SHARED void greet_by_lanes(uint32_t batch) {
+    team_.split(Team::kWarps - 1, 0);
+    greet(batch);
+    rejoin();
+  }
+
+  /// A barrier among all but the last warp. A `sync` must follow before a failure ends the work.
+  EXPERTWAY_SHARED bool sync_all_but_last() {
+    team_.split(Team::kWarps - 1, 0);
+    sync();
+    rejoin();
+    return ok_;
+  }
+
+  /// Ends the launch's work, and reports a failure. Returns whether all of it succeeded.
+  EXPERTWAY_SHARED bool close() {
+    if (sync()) return true;
+    if (team_.thread() != 0 || heed_alarm(call_)) return false;
+    Fault fault = team_.fault();
+    if (fault.problem == Problem::kMismatch) name_first_difference(fault);
+    if (fault.problem == Problem::kTimeout && fault.peer == kSlowestPeer) name_slowest_peer(fault);
+    raise_alarm(call_, fault);
+    return false;
+  }
 
   EXPERTWAY_SHARED bool sync() {
     if (!stopped_) stopped_ = !team_.sync(ok_);
@@ -61,156 +91,207 @@ class Channel {
   }
 
   EXPERTWAY_SHARED void fail(Problem problem, int peer, int detail, int64_t value, int64_t limit) {
-    if (ok_) raise_alarm(call_, problem, peer, detail, value, limit);
+    if (ok_) team_.note({problem, peer, detail, value, limit});
     ok_ = false;
   }
 
   /// Names this call in the batch that it makes. Never zero.
-  [[nodiscard]] EXPERTWAY_SHARED uint32_t id() const { return id_; }
+  [[nodiscard]] EXPERTWAY_SHARED uint32_t id() const { return opening().id; }
 
   [[nodiscard]] EXPERTWAY_SHARED std::byte* slots(int rank) const {
-    return lane_ + rank * call_.window_stride + call_.window.tagged_bytes();
+    return lane(rank) + call_.window.tagged_bytes();
   }
 
   EXPERTWAY_SHARED void post(int peer, int index, uint64_t payload) const {
-    store_word(word(peer, index), tag_.seal(payload));
+    store_word(word(peer, index), opening().tag.seal(payload));
     count_traffic(peer, kRoutingTraffic, sizeof(uint64_t));
   }
 
-  /// A look at a word that does not wait, so that its latency can overlap another word's.
-  [[nodiscard]] EXPERTWAY_SHARED uint64_t peek(int index) const { return load_word(word(call_.rank, index)); }
+  EXPERTWAY_SHARED void post_to_all(int index, uint64_t payload) const {
+    const uint64_t sealed = opening().tag.seal(payload);
+    auto* address = reinterpret_cast<std::byte*>(word(0, index));
+    EXPERTWAY_NO_UNROLL
+    for (int peer = 0; peer < call_.ranks.value; ++peer, address += call_.window_stride) {
+      store_word(reinterpret_cast<uint64_t*>(address), sealed);
+      count_traffic(peer, kRoutingTraffic, sizeof(uint64_t));
+    }
+  }
 
   /// The payload that `peer` posts, or zero after a failure.
-  EXPERTWAY_SHARED uint64_t take(int index, int peer, Phase phase, uint64_t peeked = 0) {
-    uint64_t value = peeked;
-    const bool arrived =
-        tag_.matches(value) || wait(phase, [&] { return peer; }, [&] { return tag_.matches(value = peek(index)); });
-    return arrived ? value & Tag::kPayloadMask : 0;
+  EXPERTWAY_SHARED uint64_t take(int index, int peer, Phase phase) {
+    const uint64_t* address = word(call_.rank, index);
+    const Tag tag = opening().tag;
+    uint64_t value = 0;
+    return wait(phase, peer, [&] { return tag.matches(value = load_word(address)); }) ? value & Tag::kPayloadMask : 0;
   }
 
   /// For a word that this same call will post again. The next `announce` publishes it.
   EXPERTWAY_SHARED void erase(int index) const { store_word(word(call_.rank, index), 0); }
 
-  EXPERTWAY_SHARED void post_header(uint32_t batch) const {
-    if (team_.channel() != 0) return;
-    each_beside(team_, call_.ranks.value * kFieldCount, [&](int index) {
-      const int field = index % kFieldCount;
-      post(index / kFieldCount, call_.rank * kFieldCount + field, header(field, batch));
-    });
-  }
-
   /// Nothing else that peers wrote may be used before this and a `sync`. `tokens` may be null.
   EXPERTWAY_SHARED void check_headers(uint32_t batch, int32_t* tokens) {
-    each_beside(team_, call_.ranks.value * kFieldCount, [&](int index) {
-      const int peer = index / kFieldCount;
-      const int field = index % kFieldCount;
-      const auto theirs = static_cast<uint32_t>(take(index, peer, Phase::kHeader));
-      if (field == kTokens) {
-        if (tokens != nullptr) tokens[peer] = static_cast<int32_t>(theirs);
-      } else if (theirs != header(field, batch)) {
-        report_mismatch(peer, batch);
-      }
-    });
+    each(team_, call_.ranks.value * kFieldCount, [&](int index) { check_field(index, batch, tokens); });
   }
 
-  /// Starts following the peers' progress on a channel: until they have sent everything, or `to_the_end`.
-  EXPERTWAY_SHARED void watch(int channel, bool to_the_end) {
-    watched_ = channel;
-    if (thread_of(team_) == 0) team_.watch(line(channel), to_the_end);
+  /// The same by one warp.
+  EXPERTWAY_SHARED void check_headers_by_lanes(uint32_t batch) {
+    each_lane(team_, call_.ranks.value * kFieldCount, [&](int index) { check_field(index, batch, nullptr); });
   }
 
-  // By a whole warp: wait until every rank has sent, or received, that many rounds.
-  EXPERTWAY_SHARED bool await_sent(int rounds) { return await(Phase::kRows, {rounds, 0}); }
-  EXPERTWAY_SHARED bool await_received(int rounds) { return await(Phase::kCredit, {0, rounds}); }
+  /// By one thread: starts following the peers' progress on a channel, until they have sent everything or `to_the_end`.
+  EXPERTWAY_SHARED void watch(int channel, bool to_the_end) const { team_.watch(line(channel), to_the_end); }
+
+  /// By a whole warp: waits until every rank has come that far.
+  EXPERTWAY_SHARED bool await(Progress goal) {
+    const auto ready = [&] {
+      const Progress all = team_.slowest();
+      return all.sent >= goal.sent && all.received >= goal.received;
+    };
+    const Phase phase = goal.sent > 0 ? Phase::kRows : Phase::kCredit;
+    ok_ = team_.ballot(!wait(phase, kSlowestPeer, ready, larger(goal.sent, goal.received))) == 0;
+    return ok_;
+  }
+
+  // By a whole warp, straight to and from the progress words.
+  EXPERTWAY_SHARED void post_idle() const { line(team_.channel()).post_idle(team_, call_); }
+  EXPERTWAY_SHARED void post_all_sent() const { line(team_.channel()).post(team_, call_, {Progress::kAll, 0}); }
+  EXPERTWAY_SHARED void await_all_sent(int channel) {
+    const ProgressLine theirs = line(channel);
+    each_lane(team_, call_.ranks.value,
+              [&](int peer) { wait(Phase::kRows, peer, [&] { return theirs.read(call_, peer).sent != 0; }); });
+  }
 
   EXPERTWAY_SHARED void count_traffic(int peer, TrafficKind kind, int bytes) const {
-    if (call_.count_traffic) fetch_add(&call_.control(call_.rank)->traffic[peer][kind], bytes);
+    if (call_.count_traffic) [[unlikely]] fetch_add(&call_.control(call_.rank)->traffic[peer][kind], bytes);
   }
 
  private:
-  [[nodiscard]] EXPERTWAY_SHARED uint64_t* word(int rank, int index) const {
-    return reinterpret_cast<uint64_t*>(lane_ + rank * call_.window_stride) + index;
+  static constexpr int kSlowestPeer = -1;  // Stands for a peer that `close` will name.
+
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* lane(int rank) const {
+    return call_.windows + rank * call_.window_stride + opening().lane_offset;
   }
+  [[nodiscard]] EXPERTWAY_SHARED uint64_t* word(int rank, int index) const {
+    return reinterpret_cast<uint64_t*>(lane(rank)) + index;
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED uint64_t peek(int index) const { return load_word(word(call_.rank, index)); }
+  [[nodiscard]] EXPERTWAY_SHARED Opening& opening() const { return *team_.scratch(Scratch<Opening>{0}); }
 
   [[nodiscard]] EXPERTWAY_SHARED ProgressLine line(int channel) const {
     const int index = call_.geometry.progress + channel * call_.geometry.progress_stride;
-    return {lane_ - call_.windows + index * static_cast<int64_t>(sizeof(uint64_t)), tag_};
+    return {opening().lane_offset + index * static_cast<int64_t>(sizeof(uint64_t)), opening().tag};
+  }
+
+  EXPERTWAY_SHARED void rejoin() {
+    team_.join();
+    stopped_ = false;
+  }
+
+  EXPERTWAY_SHARED void find_lane() {
+    const Control* control = call_.control(call_.rank);
+    // These loads are independent, so they share one trip to memory.
+    const uint64_t started = control->started[team_.channel()] + (call_.runs(kSend) ? 1 : 0);
+    const uint64_t announced = team_.channel() == 0 ? control->announced : 0;
+    const uint64_t finished = load_word(&control->finished[team_.lane()]);
+    ok_ = load_word(&control->alarm) == 0 && ok_;
+
+    const uint64_t number = call_.first_call + started - 1 - call_.age;
+    if (team_.lane() == 0) {
+      opening() = {call_.window.lane_offset(number), Tag(number), static_cast<uint32_t>(number % (1U << 31U)) + 1, started,
+                   announced};
+      team_.connect(line(team_.channel()));
+    }
+    if (!call_.runs(kSend)) return;
+    each_lane(team_, call_.ranks.value, [&](int peer) {
+      if (peer < Team::kLanes && finished + 2 >= started) return;
+      // The peer no longer touches the lane of the call before last. Partner: `announce_finished`.
+      wait(Phase::kEarlierCall, peer, [&] { return load_word(&control->finished[peer]) + 2 >= started; });
+    });
+  }
+
+  EXPERTWAY_SHARED void check_field(int index, uint32_t batch, int32_t* tokens) {
+    const int peer = index / kFieldCount;
+    const int field = index % kFieldCount;
+    const auto theirs = static_cast<uint32_t>(take(index, peer, Phase::kHeader));
+    if (field == kTokens) {
+      if (tokens != nullptr) tokens[peer] = static_cast<int32_t>(theirs);
+    } else if (theirs != header(field, batch)) [[unlikely]] {
+      fail(Problem::kMismatch, peer, field, theirs, header(field, batch));
+    }
+  }
+
+  EXPERTWAY_SHARED void post_header(uint32_t batch) const {
+    each(team_, kFieldCount, [&](int field) { post_to_all(call_.rank * kFieldCount + field, header(field, batch)); });
   }
 
   [[nodiscard]] EXPERTWAY_SHARED uint32_t header(int field, uint32_t batch) const {
     return field == kBatch ? batch : call_.fields[field];
   }
 
-  /// Names the first field that differs: the later ones often differ only because of it.
-  EXPERTWAY_SHARED void report_mismatch(int peer, uint32_t batch) {
+  /// Later fields often differ only because an earlier one does.
+  EXPERTWAY_SHARED void name_first_difference(Fault& fault) const {
     EXPERTWAY_NO_UNROLL
-    for (int field = 0; field < kTokens && ok_; ++field) {
-      const auto theirs = static_cast<uint32_t>(take(peer * kFieldCount + field, peer, Phase::kHeader));
-      if (theirs != header(field, batch)) fail(Problem::kMismatch, peer, field, theirs, header(field, batch));
+    for (int field = fault.detail - 1; field >= 0; --field) {
+      const uint64_t theirs = peek(fault.peer * kFieldCount + field);
+      const uint64_t ours = peek(call_.rank * kFieldCount + field);
+      if (theirs == ours || !opening().tag.matches(theirs) || !opening().tag.matches(ours)) continue;
+      fault = {Problem::kMismatch, fault.peer, field, static_cast<uint32_t>(theirs), static_cast<uint32_t>(ours)};
     }
   }
 
-  /// The only loop that waits. It ends when `ready`, on any rank's alarm, or at the deadline.
-  template <class Culprit, class Ready>
-  EXPERTWAY_SHARED bool wait(Phase phase, Culprit culprit, Ready ready) {
+  /// This rank is the last suspect, since it may itself be held up by a peer.
+  EXPERTWAY_SHARED void name_slowest_peer(Fault& fault) const {
+    fault.peer = call_.rank;
+    int64_t least = fault.value;
+    EXPERTWAY_NO_UNROLL
+    for (int peer = 0; peer < call_.ranks.value; ++peer) {
+      const Progress theirs = team_.watched_line().read(call_, peer);
+      const int rounds = fault.detail == static_cast<int>(Phase::kRows) ? theirs.sent : theirs.received;
+      if (peer == call_.rank || rounds >= least) continue;
+      fault.peer = peer;
+      least = rounds;
+    }
+  }
+
+  /// The only loop that waits. It ends when `ready`, when any thread or rank has failed, or at the deadline.
+  template <class Ready>
+  EXPERTWAY_SHARED bool wait(Phase phase, int peer, Ready ready, int goal = 0) {
+    if (ready()) [[likely]] return ok_;
     int64_t deadline = 0;
     EXPERTWAY_NO_UNROLL
     for (uint32_t spins = 1; ok_ && !ready(); ++spins) {
-      if (!team_.pause(spins)) continue;
-      if (deadline == 0) deadline = team_.now_ns() + call_.timeout_ns;
-      if (load_word(&call_.control(call_.rank)->alarm) != 0) {
-        heed_alarm(call_);
-        ok_ = false;
-      } else if (team_.now_ns() > deadline) {
-        fail(Problem::kTimeout, culprit(), static_cast<int>(phase), 0, call_.timeout_ns);
-      }
+      if (!team_.pause(spins)) [[likely]] continue;
+      const int64_t now = team_.now_ns();
+      if (deadline == 0) deadline = now + call_.timeout_ns;
+      if (team_.has_fault() || load_word(&call_.control(call_.rank)->alarm) != 0) ok_ = false;
+      if (now > deadline) fail(Problem::kTimeout, peer, static_cast<int>(phase), goal, call_.timeout_ns);
     }
-    return ok_;
-  }
-
-  EXPERTWAY_SHARED bool await(Phase phase, Progress goal) {
-    const auto reached = [&](Progress progress) {
-      return progress.sent >= goal.sent && progress.received >= goal.received;
-    };
-    const auto culprit = [&] {
-      int peer = call_.rank;  // Last of all: this rank may itself be held up by a peer.
-      EXPERTWAY_NO_UNROLL
-      for (int other = call_.ranks.value - 1; other >= 0; --other) {
-        if (other != call_.rank && !reached(line(watched_).read(call_, other))) peer = other;
-      }
-      return peer;
-    };
-    ok_ = team_.ballot(!wait(phase, culprit, [&] { return reached(team_.slowest()); })) == 0;
     return ok_;
   }
 
   /// By channel 0. Those calls' launches have ended, which orders all their accesses before these stores.
-  EXPERTWAY_SHARED bool announce_finished(uint64_t announced, uint64_t finished) {
+  EXPERTWAY_SHARED void announce_finished(uint64_t announced, uint64_t finished) {
     bool wiped = false;
     EXPERTWAY_NO_UNROLL
     for (uint64_t number = call_.first_call + announced; number != call_.first_call + finished; ++number) {
-      if (!Tag::wipe_after(number)) continue;
+      if (!Tag::wipe_after(number)) [[likely]] continue;
       auto* words = reinterpret_cast<uint64_t*>(call_.windows + call_.rank * call_.window_stride +
                                                 call_.window.lane_offset(number));
       each(team_, call_.window.tagged_words, [&](int index) { store_word(words + index, 0); });
       wiped = true;
     }
-    if (wiped && !sync()) return false;
+    if (wiped && !sync()) return;
     each_beside(team_, call_.ranks.value, [&](int peer) {
       uint64_t* word = &call_.control(peer)->finished[call_.rank];
       // Frees those calls' lanes, and publishes a wipe. Partner: `open`.
       wiped ? store_release(word, finished) : store_word(word, finished);
       if (peer == 0) call_.control(call_.rank)->announced = finished;
     });
-    return true;
   }
 
   Team& team_;
   const Call& call_;
-  std::byte* lane_ = nullptr;  // In rank 0's window.
-  Tag tag_{0};
-  uint32_t id_ = 0;
-  int watched_ = 0;
   bool ok_ = true;
   bool stopped_ = false;
 };
@@ -218,9 +299,9 @@ class Channel {
 template <class Team>
 EXPERTWAY_SHARED void run(Team& team, const Call& call) {
   Channel channel(team, call);
-  if (channel.open() && call.runs(kSend)) {
-    channel.post_header(0);
-    channel.check_headers(0, nullptr);
+  if (channel.open()) {
+    channel.greet(0);
+    if (call.runs(kSend)) channel.check_headers(0, nullptr);
   }
   channel.close();
 }

@@ -1,68 +1,124 @@
 // One channel of a combine. It is a push: the experts' ranks write sums into the homes' windows.
 #pragma once
 
-#include "core/combine_collect.hpp"
-#include "core/combine_push.hpp"
+#include "core/combine_tails.hpp"
 #include "core/rounds.hpp"
 
 namespace expertway {
 
 template <class Team>
-EXPERTWAY_SHARED void combine_rounds(Team& team, Channel<Team>& channel, const CombineCall& call, const Share& share,
-                                     bool whole, uint32_t batch) {
-  const Geometry& geometry = call.geometry;
-  // Channel 0 always stays, so that ranks that disagree find out even if they have no tokens.
-  if (share.length == 0 && team.channel() != 0) return;
-  Dealer dealer(team.warp(), Team::kWarps);
-  Push push(team, channel, call, share, whole);
-  Collect collect(team, channel, call, share, whole);
-  Rounds rounds(team, channel, call, geometry.rounds(share.length), whole);
-  const auto send = [&](int round) { return push.send(round, dealer); };
-  if (call.runs(kReceive) || call.mails_weights()) channel.watch(team.channel(), false);
+class Combine {
+ public:
+  EXPERTWAY_SHARED Combine(Team& team, Channel<Team>& channel, const CombineCall& call)
+      : team_(team), channel_(channel), call_(call), segment_(team, call), jobs_(team, channel, call) {}
 
-  if (call.runs(kSend)) {
-    if (call.mails_weights()) {
-      EXPERTWAY_NO_UNROLL
-      for (int number = 0; number < smaller(2, geometry.segments(share.length)); ++number) push.mail_weights(number);
-    }
-    channel.post_header(batch);
-    // A rank that makes another call would never send the weights that the first round waits for.
-    if (call.mails_weights()) channel.check_headers(batch, nullptr);
-    if (!rounds.start(send)) return;
-    team.mark(3);
+  EXPERTWAY_SHARED void run() {
+    team_.mark(0);
+    if (team_.warp() == Team::kWarps / 2) segment_.recall(channel_);
+    segment_.clear(call_.arrivals);
+    segment_.clear(call_.sums);
+    if (channel_.open() && plan()) exchange();
+    team_.mark(9);
+    if (!channel_.close()) spoil_output(team_, call_, batch() == 0 ? share_of(call_, team_.channel(), call_.tokens) : segment_.share());
   }
-  if (!call.runs(kReceive)) return;
-  if (!call.mails_weights()) channel.check_headers(batch, nullptr);
-  if (!collect.load_segment(0)) return;
-  team.mark(7);
-  rounds.finish(geometry.rounds(collect.slice().count), !whole, send,
-                [&](int round) { return collect.receive(round, dealer); });
-}
 
-/// After a failure, so that kernels queued behind this one cannot take the output for a result. All ones is NaN.
-template <class Team>
-EXPERTWAY_SHARED void spoil_output(Team& team, const CombineCall& call, Range tokens, Range bytes) {
-  Dealer(team.warp(), Team::kWarps).deal(tokens.count, [&](int index) {
-    team.fill(call.out + (tokens.first + index) * call.out_stride, bytes, 0xFF);
-  });
-}
+ private:
+  static constexpr int kGreetingWarps = Team::kWarps / 6;
+
+  [[nodiscard]] EXPERTWAY_SHARED uint32_t batch() const { return static_cast<uint32_t>(*call_.routing.id); }
+
+  /// Whether this launch pushes rows. A send half pushes all or none.
+  [[nodiscard]] EXPERTWAY_SHARED bool pushes() const {
+    return segment_.share().whole ? call_.runs(kSend) : call_.runs(kReceive);
+  }
+
+  EXPERTWAY_SHARED bool plan() {
+    team_.mark(1);
+    const auto mail = [&] {
+      if (call_.mails_weights() && call_.runs(kSend)) {
+        const int segments = call_.geometry.segments(segment_.share().length);
+        EXPERTWAY_NO_UNROLL
+        for (int number = 0; number < smaller(2, segments); ++number) jobs_.mail_weights(number);
+      }
+      team_.mark(2);
+    };
+    const auto greet = [&] {
+      channel_.greet(batch());
+      if (team_.thread() == 0 && segment_.share().length > 0) channel_.watch(team_.channel(), false);
+      // A rank that makes another call would never send the weights that the third crew waits for.
+      if (call_.mails_weights() && call_.runs(kSend) && team_.channel() == 0) channel_.check_headers(batch(), nullptr);
+      team_.mark(4);
+    };
+    const auto list = [&] {
+      if (pushes()) jobs_.list_pushes(0);
+      team_.mark(3);
+    };
+    if (!channel_.parallel(kGreetingWarps, kGreetingWarps, mail, greet, list)) return false;
+    if (call_.mails_weights() && pushes()) segment_.recycle_mail(channel_, 0);
+    return true;
+  }
+
+  EXPERTWAY_SHARED void exchange() {
+    const Geometry& geometry = call_.geometry;
+    const Share& share = segment_.share();
+    // Channel 0 always stays, so that ranks that disagree find out even if they have no tokens.
+    if (share.length == 0 && team_.channel() != 0) return;
+    // This runs while the first rows' fence is under way.
+    const auto prepare = [&] {
+      team_.mark(6);
+      return channel_.parallel(kGreetingWarps, 0, [&] { channel_.check_headers(batch(), nullptr); }, [] {}, [&] { jobs_.list_sums(0); team_.mark(7); });
+    };
+    Dealer dealer(team_.warp(), Team::kWarps);
+    const auto move = [&](bool sending, int round) {
+      if (round > 0 && geometry.within_segment(round) == 0 && !next_segment(sending, geometry.segment_of(round))) {
+        return false;
+      }
+      if (call_.has_tails() && !move_tails(sending, round)) return false;
+      team_.mark(sending ? 5 : 8);
+      const JobList& list = sending ? call_.arrivals : call_.sums;
+      sum_jobs(team_, channel_, call_, share, segment_.jobs(list, round), segment_.job_count(list, round),
+               team_.scratch(call_.terms), sending, dealer);
+      return true;
+    };
+    Rounds(team_, channel_, call_, geometry.rounds(share.length), share.whole)
+        .run(geometry.rounds(jobs_.own_slice().count), !share.whole, prepare, move);
+  }
+
+  EXPERTWAY_SHARED bool move_tails(bool sending, int round) const {
+    const CombineTails tails(team_, channel_, call_);
+    if (!sending) return tails.collect(round);
+    tails.push(round);
+    return true;
+  }
+
+  EXPERTWAY_SHARED bool next_segment(bool sending, int number) {
+    // Waits for the warps that still use the last segment's jobs.
+    if (!channel_.sync()) return false;
+    segment_.clear(sending ? call_.arrivals : call_.sums);
+    const bool mails = sending && call_.mails_weights();
+    if (mails && number + 1 < call_.geometry.segments(segment_.share().length)) {
+      // A rank that has sent a round of a segment has emptied that segment's mailbox.
+      if (!channel_.await({call_.geometry.first_round(number - 1) + 1, 0})) return false;
+      jobs_.mail_weights(number + 1);
+    }
+    if (!channel_.sync()) return false;
+    sending ? jobs_.list_pushes(number) : jobs_.list_sums(number);
+    if (!channel_.sync()) return false;
+    if (mails) segment_.recycle_mail(channel_, number);
+    return true;
+  }
+
+  Team& team_;
+  Channel<Team>& channel_;
+  const CombineCall& call_;
+  Segment<Team> segment_;
+  CombineJobs<Team> jobs_;
+};
 
 template <class Team>
 EXPERTWAY_SHARED void run(Team& team, const CombineCall& call) {
-  team.mark(0);
   Channel channel(team, call);
-  const Segment segment(team, call);
-  const auto batch = static_cast<uint32_t>(*call.routing.id);
-  segment.recall_sources();
-  if (batch == 0) channel.fail(Problem::kFailedBatch, 0, 0, 0, 0);
-  const bool opened = channel.open();
-  team.mark(1);
-  const int most_tokens = batch == 0 ? call.tokens : segment.most_tokens();
-  const Share share = Share::of(call.geometry, team.channel(), most_tokens, call.knobs.v[kParts]);
-  if (opened) combine_rounds(team, channel, call, share, call.geometry.holds(most_tokens), batch);
-  team.mark(9);
-  if (channel.close()) return;
-  spoil_output(team, call, call.geometry.slice(call.tokens, share.slice), share.bytes(call.row_bytes));
+  Combine(team, channel, call).run();
 }
 
 }  // namespace expertway

@@ -33,7 +33,7 @@ class CombineOperation final : public Operation<Tensor> {
   void send(bool both) override {
     const bool single_rows = call_.compact() || call_.at_home();
     // The caller may overwrite `y` between the halves of a split call.
-    call_.own_rows_in_place = both && single_rows && !call_.has_values && !call_.returns_weights();
+    call_.own_rows_in_place = both && single_rows && !call_.has_tails();
     engine().begin(call_, both ? kSend | kReceive : kSend, options_.stream);
   }
 
@@ -134,7 +134,7 @@ class CombineOperation final : public Operation<Tensor> {
   void divide_work() {
     const int ranks = engine().ranks();
     const int topk = routing_->topk;
-    const int tail_words = call_.has_values || call_.returns_weights() ? topk + 1 : 0;
+    const int tail_words = call_.has_tails() ? topk + 1 : 0;
     // The tail has lines of its own, because a row's are discarded once they have been summed.
     call_.tail_offset = round_up(call_.row_bytes, kLineBytes);
     call_.geometry = plan_geometry(call_.window, {.ranks = ranks,
@@ -143,13 +143,18 @@ class CombineOperation final : public Operation<Tensor> {
                                                   .count_words = 0,
                                                   .slot_bytes = call_.tail_offset + 4 * tail_words,
                                                   .slots_per_token = call_.at_home() ? topk : std::min(ranks, topk),
-                                                  .round_bytes = knobs.v[kCombineRound] ? int(knobs.v[kCombineRound]) : engine().capabilities().combine_round_bytes});
+                                                  .round_bytes = knobs.v[kCombineRound] ? int(knobs.v[kCombineRound]) : engine().capabilities().channel_round_bytes(call_.fields[kBudget])});
     follow_routing(call_, *routing_);
+    call_.slot_per_rank = !call_.at_home() && ranks <= topk;
+    call_.decode = !knobs.v[11] && !call_.has_tails() && engine().backend().decodes(call_, routing_->experts, routing_->max_tokens);
     const int segment = call_.geometry.segment();
-    call_.reserve(call_.route_weights, segment * ranks * topk);
-    call_.reserve(call_.terms, segment * (call_.biases + topk));
-    call_.reserve(call_.term_counts, segment);
-    call_.reserve(call_.column_slots, segment * topk);
+    call_.reserve_jobs(call_.arrivals, ranks * (call_.at_home() ? topk : 1));
+    call_.reserve_jobs(call_.sums, 1);
+    call_.first_sum_term = segment * ranks * topk;
+    call_.reserve(call_.terms, call_.first_sum_term + segment * (call_.biases + topk));
+    for (int parts_log2 = 0; parts_log2 <= Share::kMostPartsLog2; ++parts_log2) {
+      call_.cuts[parts_log2] = plan_cut(call_.row_bytes, parts_log2, engine().capabilities().pieces(call_).sum_bytes, false);
+    }
     engine().require_scratch(call_, routing_->experts);
   }
 

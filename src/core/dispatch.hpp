@@ -21,99 +21,131 @@ class Dispatch {
         rows_(team, channel, call) {}
 
   EXPERTWAY_SHARED void run() {
+    if (call_.steps == kClear) return clear_after_decode();
     exchange();
     team_.mark(9);
-    if (channel_.close() || call_.replay) return;
-    if (thread_of(team_) == 0) store_word(call_.routing.id, 0);
-    if (experts_.keeps_summary()) experts_.write_empty_summary();
+    if (!channel_.close() && !call_.replay) experts_.abandon();
   }
 
  private:
+  static constexpr int kPlanningWarps = (Team::kWarps + 2) / 4;  // Each for the home's half and for the experts'.
+
   EXPERTWAY_SHARED void exchange() {
     const Geometry& geometry = call_.geometry;
     team_.mark(0);
-    const uint32_t batch = call_.replay ? static_cast<uint32_t>(*call_.routing.id) : 0;
-    if (call_.runs(kSend)) rows_.prefetch(0);
-    if (call_.replay) {
-      segment_.recall_sources();
-      experts_.recall_counts();
-      if (batch == 0) channel_.fail(Problem::kFailedBatch, 0, 0, 0, 0);
-    } else if (call_.runs(kSend)) {
-      home_.prepare();
-    }
+    const int own_rounds = geometry.rounds(geometry.slice(call_.tokens, team_.channel()).count);
+    Rounds rounds(team_, channel_, call_, own_rounds, geometry.holds(call_.tokens));
+    const int early = call_.runs(kSend) ? rounds.due() : 0;
+    const int stagers = early > 0 ? Team::kWarps - 2 * kPlanningWarps : 1;
+    if (Team::kWarps > 1 && early > 0 && team_.warp() >= stagers) rounds.sent_early(early);
+    prepare();
     if (!channel_.open()) return;
     team_.mark(1);
 
-    // The first rows go before the plan, which then runs while their fence is under way.
-    const int own_rounds = geometry.rounds(geometry.slice(call_.tokens, team_.channel()).count);
-    Rounds rounds(team_, channel_, call_, own_rounds, geometry.holds(call_.tokens));
-    const auto stage = [&](int round) {
-      rows_.prefetch(round + 1);
-      rows_.stage(round);
+    // The plan is made while the first rows are staged and their fence is under way.
+    const auto stage_first = [&] {
+      if (call_.runs(kSend) && own_rounds == 0) channel_.post_idle();
+      Dealer dealer(team_.warp(), team_.warps());
+      EXPERTWAY_NO_UNROLL
+      for (int round = 0; round < early; ++round) {
+        stage(round, dealer);
+        rounds.sent_early(round + 1);
+      }
+      team_.mark(2);
+    };
+    const auto plan_at_home = [&] {
+      if (call_.runs(kSend) && !call_.replay) home_.send();
+      team_.mark(10);
+    };
+    const int home_warps = call_.runs(kSend) && !call_.replay ? Team::kWarps - stagers - kPlanningWarps : 0;
+    if (!channel_.parallel(stagers, home_warps, stage_first, plan_at_home, [&] { plan_here(); })) return;
+    if (!call_.runs(kReceive)) return;
+
+    const Share& share = segment_.share();
+    const bool reuses_mail = !call_.replay && segment_.reuses_mail(share);
+    if (reuses_mail) segment_.recycle_mail(channel_, 0);
+    Dealer dealer(team_.warp(), Team::kWarps);
+    const auto move = [&](bool sending, int round) {
+      if (sending) {
+        stage(round, dealer);
+        return true;
+      }
+      if (round > 0 && geometry.within_segment(round) == 0 && !next_segment(geometry.segment_of(round))) return false;
+      team_.mark(8);
+      rows_.pull(share, segment_.jobs(call_.arrivals, round), segment_.job_count(call_.arrivals, round),
+ team_.scratch(call_.targets), dealer);
       return true;
     };
-    if (call_.runs(kSend)) {
-      channel_.post_header(batch);
-      if (!call_.replay && team_.channel() == 0 && thread_of(team_) == 0) store_word(call_.routing.id, channel_.id());
-      if (!rounds.start(stage)) return;
-      team_.mark(2);
-      if (!call_.replay && !home_.send()) return;
-      team_.mark(3);
-    }
+    if (!rounds.run(geometry.rounds(share.length), !share.whole || reuses_mail, [] { return true; }, move)) return;
+    if (call_.clears) clear_empty_rows();
+  }
 
-    if (!call_.runs(kReceive) && !(call_.runs(kCount) && experts_.keeps_summary())) return;
+  EXPERTWAY_SHARED void stage(int round, Dealer& dealer) const {
+    const Geometry& geometry = call_.geometry;
+    const int first = round << geometry.chunk_log2;
+    rows_.stage(geometry.slice(call_.tokens, team_.channel()).part(first, geometry.chunk()), first,
+                geometry.holds(call_.tokens), dealer);
+  }
+
+  /// By the warps that would otherwise wait for the channel to open.
+  EXPERTWAY_SHARED void prepare() {
+    segment_.clear(call_.arrivals);
+    if (call_.replay) {
+      experts_.recall_counts();
+      if (team_.warp() == Team::kWarps / 2) segment_.recall(channel_);
+    } else if (call_.runs(kSend)) {
+      home_.prepare();
+    }
+  }
+
+  EXPERTWAY_SHARED void plan_here() {
+    const uint32_t batch = call_.replay ? static_cast<uint32_t>(*call_.routing.id) : 0;
+    channel_.greet(batch);
+    if (call_.runs(kSend) && !call_.replay && team_.channel() == 0 && team_.thread() == 0) {
+      store_word(call_.routing.id, channel_.id());
+    }
+    const bool summarises = !call_.replay && experts_.keeps_summary();
+    if (!call_.runs(kReceive) && !(call_.runs(kCount) && summarises)) return;
     if (call_.replay) channel_.check_headers(batch, nullptr);
-    if (!(call_.replay ? channel_.sync() : experts_.receive_counts())) return;
+    if (!(call_.replay ? channel_.sync() : experts_.receive_sizes())) return;
+    team_.mark(5);
+    const Share& share = segment_.share();
+    if (share.length == 0 && !summarises && !call_.clears) return;
+    if (call_.runs(kReceive) && share.length > 0 && team_.thread() == team_.threads() - 1) {
+      channel_.watch(share.slice, !share.whole || segment_.reuses_mail(share));
+    }
+    if (!call_.replay && !experts_.receive_counts()) return;
     if (call_.runs(kCount)) {
       experts_.report_counts();
       return;
     }
-    team_.mark(6);
-
-    const int most_tokens = segment_.most_tokens();
-    const Share share = Share::of(geometry, team_.channel(), most_tokens, call_.knobs.v[kParts]);
-    const bool credits = !geometry.holds(most_tokens) || geometry.segments(share.length) > 2;
-    if (share.length > 0) {
-      channel_.watch(share.slice, credits);
-      if (!load_routes(share, 0)) return;
-    }
+    team_.mark(11);
+    experts_.list_jobs(0);
+    if (summarises) experts_.write_summary();
     team_.mark(7);
-    const auto pull = [&](int round) {
-      const int number = segment_.begun_by(round);
-      if (number > 0 && !next_segment(share, number)) return false;
-      team_.mark(8);
-      rows_.pull(share, round);
-      return true;
-    };
-    if (!rounds.finish(geometry.rounds(share.length), credits, stage, pull)) return;
-    if (!call_.replay && experts_.keeps_summary()) experts_.write_summary();
+  }
+
+  EXPERTWAY_SHARED bool next_segment(int number) {
+    // Waits for the warps that still use the last segment's jobs.
+    if (!channel_.sync()) return false;
+    segment_.clear(call_.arrivals);
+    if (!call_.replay && !home_.send_segment(number + 1)) return false;
+    if (!channel_.sync()) return false;
+    experts_.list_jobs(number);
+    if (!channel_.sync()) return false;
+    if (!call_.replay) segment_.recycle_mail(channel_, number);
+    return true;
+  }
+
+  EXPERTWAY_SHARED void clear_after_decode() {
+    experts_.recall_counts();
+    team_.sync(true);
     clear_empty_rows();
-  }
-
-  EXPERTWAY_SHARED bool load_routes(const Share& share, int number) {
-    if (!call_.replay) return experts_.receive_routes(share, number);
-    segment_.each_entry(share, number, [&](int index, const SegmentEntry& entry) {
-      segment_.routes()[index] = entry.exists ? call_.routing.routes[entry.record] : Route{};
-    });
-    return channel_.sync();
-  }
-
-  EXPERTWAY_SHARED bool next_segment(const Share& share, int number) {
-    // The first barrier waits for the warps that still use the last segment's routes.
-    return channel_.sync() && (call_.replay || home_.send_segment(number + 1)) && load_routes(share, number);
   }
 
   EXPERTWAY_SHARED void clear_empty_rows() {
     const int channels = call_.geometry.channels.value;
-    if (call_.compact()) {
-      experts_.each_empty_run(false, [&](Range run, int) {
-        const Range mine = Range{0, run.count}.part(team_.channel() * divide_up(run.count, channels),
-                                                    divide_up(run.count, channels));
-        const int64_t first = int64_t{run.first + mine.first} * call_.topk.value;
-        const int64_t count = int64_t{mine.count} * call_.topk.value;
-        for (int64_t index = thread_of(team_); index < count; index += kThreadsOf<Team>) rows_.write_id(first + index, -1);
-      });
-    }
+    if (call_.compact()) rows_.clear_ids(experts_.arrived_tokens());
     if (call_.zero == Zero::kNone) return;
     Dealer dealer(team_.warp() * channels + team_.channel(), Team::kWarps * channels);
     experts_.each_empty_run(call_.zero == Zero::kGaps, [&](Range run, int expert) {

@@ -35,6 +35,8 @@ class DispatchOperation final : public Operation<Batch> {
     if (fresh_) size_routing();
     follow_routing(call_, routing());
     engine().require_scratch(call_, routing().experts);
+    if (fresh_ && !fresh_->exact) choose_kernel();
+    cut_rows();
     if (!waits_for_counts()) place(options_.stream);
   }
 
@@ -133,6 +135,7 @@ class DispatchOperation final : public Operation<Batch> {
       const bool packed = options_.scale_format == ScaleFormat::kUe8m0;
       format_.scale_dtype = packed ? DType::kInt32 : DType::kFloat32;
       format_.scale_words = divide_up<int64_t>(format_.width, packed ? 4 * kScaleGroup : kScaleGroup);
+      if (packed) call_.spare_scale_bytes = 4 * static_cast<int>(format_.scale_words) - divide_up(call_.row_bytes, kScaleGroup);
     } else if (scales) {
       Argument("scales", scales, device())
           .dtype({DType::kFloat32, DType::kInt32, DType::kUInt32})
@@ -174,18 +177,35 @@ class DispatchOperation final : public Operation<Batch> {
                                                   .count_words = most_counts,
                                                   .slot_bytes = call_.tail_offset + 4 * (call_.scale_words + call_.weight_words),
                                                   .slots_per_token = 1,
-                                                  .round_bytes = knobs.v[kDispatchRound] ? int(knobs.v[kDispatchRound]) : engine().capabilities().dispatch_round_bytes});
+                                                  .round_bytes = knobs.v[kDispatchRound] ? int(knobs.v[kDispatchRound]) : engine().capabilities().channel_round_bytes(call_.fields[kBudget])});
+    call_.first_expert = call_.ids.placement.first(engine().rank());
     call_.local_experts = routing().local_experts;
     call_.count_columns = Divisor::of(call_.local_experts + 1);
     call_.alignment = routing().alignment;
     call_.zero = options_.zero;
+    call_.reserve_jobs(call_.arrivals, ranks);
+    call_.reserve(call_.targets, call_.geometry.segment() * ranks * routing().topk);
     call_.reserve(call_.counts, call_.count_columns.value);
     call_.reserve(call_.offsets, call_.count_columns.value);
     if (call_.replay) return;
     call_.reserve(call_.source_tokens, ranks);
+    call_.reserve(call_.source_starts, ranks + 1);
     call_.reserve(call_.earlier, routing().experts + ranks);
+    call_.reserve(call_.totals, routing().experts + ranks);
     call_.reserve(call_.tile, DispatchCall::kTileChoices);
     call_.reserve(call_.bases, most_counts);
+  }
+
+  void cut_rows() {
+    const PieceSizes& pieces = engine().capabilities().pieces(call_);
+    // The cast writes its own scales.
+    call_.stages_tail = call_.weight_words > 0 || (call_.cast ? call_.spare_scale_bytes : call_.scale_words) > 0;
+    call_.pulls_tail = call_.scale_words + call_.weight_words > 0 || call_.compact();
+    call_.stage_cut = plan_cut(call_.row_bytes, 0, call_.cast ? pieces.cast_elements : pieces.copy_bytes,
+                               call_.stages_tail && (call_.cast || !pieces.tail_with_row));
+    for (int parts_log2 = 0; parts_log2 <= Share::kMostPartsLog2; ++parts_log2) {
+      call_.cuts[parts_log2] = plan_cut(call_.row_bytes, parts_log2, pieces.copy_bytes, call_.pulls_tail && !pieces.tail_with_row);
+    }
   }
 
   void size_routing() {
@@ -214,6 +234,12 @@ class DispatchOperation final : public Operation<Batch> {
     call_.table_tokens = static_cast<int>(std::min<int64_t>(table_tokens, INT32_MAX));
     allocate_routing(engine(), *fresh_, table_tokens, options_.stream);
     streams_ = may_stream(call_.geometry, *fresh_);
+  }
+
+  void choose_kernel() {
+    call_.fields[kTokenLimit] = fresh_->max_tokens;
+    call_.decode = engine().backend().decodes(call_, fresh_->experts, fresh_->max_tokens);
+    call_.id_words = Divisor::of(divide_up(fresh_->topk, kDecodeIdsPerWord));
   }
 
   void take_counts(const Report& report, Stream stream) {

@@ -90,6 +90,8 @@ void place_outputs(const Engine& engine, const Routing& routing, const RowFormat
   const int64_t likely_rows = slabs || !routing.exact ? routing.tokens * routing.topk : routing.rows;
   call.large = likely_rows * call.row_bytes > kLargeOutputBytes;
 
+  call.clears = call.zero != Zero::kNone || (call.compact() && !routing.exact);
+
   if (format.has_scales) {
     const Tensor scales = describe_rows(engine, routing, format.scale_dtype, format.scale_words);
     batch.scales = given_or_new(engine, options.out_scales, options.column_major_scales ? column_major(scales) : scales, stream);

@@ -1,7 +1,6 @@
 // What a round of dispatch moves. A slot holds a row, then its tail: scales, then the token's weights.
 #pragma once
 
-#include "core/fp8_scale.hpp"
 #include "core/segment.hpp"
 
 namespace expertway {
@@ -10,63 +9,37 @@ template <class Team>
 class DispatchRows {
  public:
   EXPERTWAY_SHARED DispatchRows(Team& team, const Channel<Team>& channel, const DispatchCall& call)
-      : team_(team), channel_(channel), call_(call), dealer_(team.warp(), Team::kWarps) {}
+      : team_(team), channel_(channel), call_(call) {}
 
-  EXPERTWAY_SHARED void prefetch(int round) const {
-    const Range tokens = own_tokens(round);
-    if (!call_.knobs.v[kDispatchAhead]) return;
-    each_beside(team_, tokens.count, [&](int index) {
-      team_.prefetch(call_.x + (tokens.first + index) * call_.x_stride, call_.x_row_bytes);
+  /// The home copies or casts tokens into its own window. The first is its slice's token `first_index`.
+  EXPERTWAY_SHARED void stage(Range tokens, int first_index, bool whole, Dealer& dealer) const {
+    const Cut& cut = call_.stage_cut;
+    dealer.deal(tokens.count * cut.items.value, [&](int item) {
+      const int index = cut.items.divide(item);
+      const int piece = item - index * cut.items.value;
+      const Range bytes = Range{0, call_.row_bytes}.part(piece * cut.piece_bytes, cut.piece_bytes);
+      const std::byte* row = call_.x + (tokens.first + index) * call_.x_stride;
+      std::byte* slot = channel_.slots(call_.rank) + call_.geometry.slots_offset(team_.channel(), first_index + index, whole);
+      const auto tail = [&] {
+        if (call_.stages_tail && piece + 1 == cut.items.value) stage_tail(tokens.first + index, slot + call_.tail_offset);
+      };
+      if (!call_.cast) return copy(Copy::kToSlot, row, bytes, 1, [&](int) { return slot; }, tail);
+      if (bytes.count == 0) return tail();
+      team_.cast(slot, slot + call_.tail_offset, row, call_.dtype, bytes, call_.scale_format);
     });
   }
 
-  /// The home copies or casts a round of its tokens into its own window.
-  EXPERTWAY_SHARED void stage(int round) {
-    const Range tokens = own_tokens(round);
-    const Pieces pieces{{0, call_.row_bytes}, call_.cast ? Team::kCastLog2 : Team::kCopyLog2};
-    const bool whole = call_.geometry.holds(call_.tokens);
-    // The cast writes its own scales, except for the spare bytes of a packed word.
-    const bool has_tail = call_.weight_words > 0 || (call_.cast ? spare_scale_bytes() > 0 : call_.scale_words > 0);
-    EXPERTWAY_NO_UNROLL
-    for (int index = 0; index < tokens.count; ++index) {
-      dealer_.deal(pieces.count() + (has_tail ? 1 : 0), [&](int piece) {
-        const int64_t token = tokens.first + index;
-        const std::byte* row = call_.x + token * call_.x_stride;
-        std::byte* slot = channel_.slots(call_.rank) +
-                          call_.geometry.slots_offset(team_.channel(), (round << call_.geometry.chunk_log2) + index, whole);
-        if (piece == pieces.count()) {
-          stage_tail(token, slot + call_.tail_offset);
-        } else if (call_.cast) {
-          team_.cast(slot, slot + call_.tail_offset, row, call_.dtype, pieces[piece], call_.scale_format);
-        } else {
-          team_.copy(Copy::kToSlot, row, pieces[piece], 1, [&](int) { return slot; });
-        }
-      });
-    }
-  }
-
   /// The experts' rank reads each token that it needs once, and writes it to every row that wants it.
-  EXPERTWAY_SHARED void pull(const Share& share, int round) {
-    const Segment segment(team_, call_);
-    const Pieces pieces{share.bytes(call_.row_bytes), Team::kCopyLog2};
-    const bool has_tail = share.has_tail() && (call_.scale_words + call_.weight_words > 0 || call_.compact());
-    segment.each_arrival(share, round, [&](int token, int source, int first_route) {
-      dealer_.deal(pieces.count() + (has_tail ? 1 : 0), [&](int piece) {
-        const Route* routes = segment.routes() + first_route;
-        const int rows = call_.compact() ? 1 : routes->count;
-        const std::byte* slot =
-            channel_.slots(source) +
-            call_.geometry.slots_offset(share.slice, token, call_.geometry.holds(segment.tokens_of(source)));
-        if (piece == pieces.count()) {
-          pull_tail(reinterpret_cast<const uint32_t*>(slot + call_.tail_offset), routes, rows);
-          count_traffic(source, 4 * (call_.scale_words + call_.weight_words));
-        } else {
-          team_.copy(call_.large ? Copy::kToLargeOutput : Copy::kToOutput, slot, pieces[piece], rows, [&](int nth) {
-            return call_.out + call_.out_strides.offset(routes[nth].row, routes[nth].expert);
-          });
-          count_traffic(source, pieces[piece].count);
-        }
-      });
+  EXPERTWAY_SHARED void pull(const Share& share, const Job* jobs, int count, const Target* targets, Dealer& dealer) const {
+    work_on(share, jobs, count, dealer, [&](Job job, Range bytes, bool last) {
+      const auto tail = [&] {
+        if (!last || !share.has_tail || !call_.pulls_tail) return;
+        pull_tail(reinterpret_cast<const uint32_t*>(job.row + call_.tail_offset), targets + job.first, job.count);
+        count_traffic(job.peer, 4 * (call_.scale_words + call_.weight_words));
+      };
+      copy(call_.large ? Copy::kToLargeOutput : Copy::kToOutput, job.row, bytes, job.count,
+           [&](int nth) { return targets[job.first + nth].row; }, tail);
+      count_traffic(job.peer, bytes.count);
     });
   }
 
@@ -78,23 +51,35 @@ class DispatchRows {
     each_lane(team_, weights, [&](int column) { call_.out_weights[int64_t{row} * weights + column] = 0; });
   }
 
+  /// Compact layout, by every channel: marks the rows from `used` on as choosing nothing.
+  EXPERTWAY_SHARED void clear_ids(int used) const {
+    const int64_t end = int64_t{call_.rows} * call_.topk.value;
+    const int step = team_.threads() * call_.geometry.channels.value;
+    EXPERTWAY_NO_UNROLL
+    for (int64_t index = int64_t{used} * call_.topk.value + (team_.channel() * team_.threads() + team_.thread()); index < end; index += step) {
+      write_id(index, -1);
+    }
+  }
+
+ private:
+  /// `tail` does nothing unless this is the row's last item.
+  template <class To, class Tail>
+  EXPERTWAY_SHARED void copy(Copy kind, const std::byte* from, Range bytes, int targets, To to, Tail tail) const {
+    if constexpr (Team::kTailWithRow) {
+      team_.copy(kind, from, bytes, targets, to, tail);
+    } else if (bytes.count > 0) {
+      team_.copy(kind, from, bytes, targets, to, [] {});
+    } else {
+      tail();
+    }
+  }
+
   EXPERTWAY_SHARED void write_id(int64_t index, int id) const {
     if (call_.ids.wide) {
       static_cast<int64_t*>(call_.out_ids)[index] = id;
     } else {
       static_cast<int32_t*>(call_.out_ids)[index] = id;
     }
-  }
-
- private:
-  [[nodiscard]] EXPERTWAY_SHARED Range own_tokens(int round) const {
-    const Geometry& geometry = call_.geometry;
-    return geometry.slice(call_.tokens, team_.channel()).part(round << geometry.chunk_log2, geometry.chunk());
-  }
-
-  [[nodiscard]] EXPERTWAY_SHARED int spare_scale_bytes() const {
-    if (call_.scale_format != ScaleFormat::kUe8m0) return 0;
-    return 4 * call_.scale_words - divide_up(call_.row_bytes, kScaleGroup);
   }
 
   [[nodiscard]] EXPERTWAY_SHARED uint32_t& scale(int row, int expert, int word) const {
@@ -125,33 +110,47 @@ class DispatchRows {
                                  : call_.weights + token * call_.weight_words + (word - scales));
         },
         [&](int word, uint32_t value) { reinterpret_cast<uint32_t*>(tail)[word] = value; });
-    if (call_.cast) each_lane(team_, spare_scale_bytes(), [&](int spare) { tail[4 * scales - 1 - spare] = {}; });
+    each_lane(team_, call_.spare_scale_bytes, [&](int spare) { tail[4 * scales - 1 - spare] = {}; });
   }
 
-  EXPERTWAY_SHARED void pull_tail(const uint32_t* tail, const Route* routes, int rows) const {
+  EXPERTWAY_SHARED void pull_tail(const uint32_t* tail, const Target* targets, int rows) const {
     const int scales = call_.scale_words;
-    const int sent = scales + call_.weight_words;
-    move_words(
-        {0, call_.compact() ? scales + call_.topk.value : sent}, [&](int word) { return word < sent ? tail[word] : 0; },
-        [&](int word, uint32_t value) {
-          if (word >= scales && call_.compact()) return write_compact_column(routes, word - scales, value);
-          EXPERTWAY_NO_UNROLL
-          for (int nth = 0; nth < rows; ++nth) {
-            const Route route = routes[nth];
-            if (word < scales) {
-              scale(route.row, route.expert, word) = value;
-            } else if (route.column == word - scales) {
-              call_.out_weights[route.row] = value;
-            }
-          }
-        });
+    const bool weighted = call_.weight_words > 0;
+    const auto weight = [&](int column) { return weighted && column < call_.topk.value ? tail[scales + column] : 0; };
+    // Asked for now, so that it arrives with the scales.
+    const int column = call_.compact() ? team_.lane() : targets[smaller(team_.lane(), rows - 1)].route.column;
+    const uint32_t first_weight = weight(column);
+    EXPERTWAY_NO_UNROLL
+    for (int word = team_.lane(); word < scales; word += 2 * Team::kLanes) {
+      const bool two = word + Team::kLanes < scales;
+      const uint32_t first = tail[word];
+      const uint32_t second = two ? tail[word + Team::kLanes] : 0;
+      EXPERTWAY_NO_UNROLL
+      for (int nth = 0; nth < rows; ++nth) {
+        uint32_t* to = &scale(targets[nth].route.row, targets[nth].route.expert, word);
+        *to = first;
+        if (two) to[Team::kLanes * call_.out_scale_column_stride] = second;
+      }
+    }
+    if (call_.compact()) {
+      each_lane(team_, call_.topk.value, [&](int index) {
+        write_compact_column(targets, index, index < Team::kLanes ? first_weight : weight(index));
+      });
+    } else if (weighted) {
+      each_lane(team_, rows, [&](int nth) {
+        const Route route = targets[nth].route;
+        call_.out_weights[route.row] = nth < Team::kLanes ? first_weight : weight(route.column);
+      });
+    }
   }
 
-  EXPERTWAY_SHARED void write_compact_column(const Route* routes, int column, uint32_t weight) const {
+  EXPERTWAY_SHARED void write_compact_column(const Target* targets, int column, uint32_t weight) const {
     int expert = -1;
     EXPERTWAY_NO_UNROLL
-    for (int nth = 0; nth < routes->count; ++nth) expert = routes[nth].column == column ? routes[nth].expert : expert;
-    const int64_t index = int64_t{routes->row} * call_.topk.value + column;
+    for (int nth = 0; nth < targets->route.count; ++nth) {
+      expert = targets[nth].route.column == column ? targets[nth].route.expert : expert;
+    }
+    const int64_t index = int64_t{targets->route.row} * call_.topk.value + column;
     write_id(index, expert);
     if (call_.weight_words > 0) call_.out_weights[index] = expert >= 0 || call_.foreign_weights ? weight : 0;
   }
@@ -163,7 +162,6 @@ class DispatchRows {
   Team& team_;
   const Channel<Team>& channel_;
   const DispatchCall& call_;
-  Dealer dealer_;
 };
 
 }  // namespace expertway

@@ -78,10 +78,12 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
   for (const Capabilities& other : gather(group, capabilities_)) {
     capabilities_.default_channels = std::min(capabilities_.default_channels, other.default_channels);
     capabilities_.max_channels = std::min(capabilities_.max_channels, other.max_channels);
+    capabilities_.round_bytes = std::min(capabilities_.round_bytes, other.round_bytes);
     capabilities_.scratch_bytes = std::min(capabilities_.scratch_bytes, other.scratch_bytes);
   }
   config_.sms = budget(config_.sms > 0 ? config_.sms : capabilities_.default_channels);
 
+  common_.scratch_bytes = sizeof(Opening);
   common_.ranks = Divisor::of(group.size);
   common_.windows = backend_->windows().base;
   common_.window_stride = static_cast<int64_t>(backend_->windows().stride);
@@ -96,7 +98,7 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
 void Engine::check() const {
   // Makes the fault readable. Partner: `tell_host`.
   if (load_acquire(&common_.report->failed) != 0) [[unlikely]] {
-    throw describe(common_.report->fault, rank());
+    throw describe(common_.report->failure, rank());
   }
 }
 
@@ -110,7 +112,7 @@ void Engine::prepare(Call& call, CallKind kind, int sms) const {
   require(in_flight_.empty() || in_flight_.front() == begun_,
           "the call before last is still in flight; at most 2 can be, so receive it before starting another");
   call = common_;
-  call.knobs = knobs;
+  call.trace = knobs.v[kTrace]; call.ahead = knobs.v[kAhead]; call.discard = knobs.v[kDiscard]; call.pdl = knobs.v[kPdl]; call.acquire = knobs.v[kAcquire]; call.parts = knobs.v[kParts]; call.dahead = knobs.v[kDispatchAhead]; call.kb = knobs.v[9]; call.kc = knobs.v[10];
   call.fields[kKind] = static_cast<uint32_t>(kind);
   call.fields[kBudget] = budget(sms);
 }
@@ -165,12 +167,15 @@ Tensor Engine::allocate(DType dtype, std::initializer_list<int64_t> shape, Strea
 }
 
 const Report& Engine::await_counts(uint64_t serial) const {
+  constexpr uint32_t kPatience = 64;
   // The kernel has the deadline: it reports either the counts or a failure.
   const Report& report = *common_.report;
   // Makes the sizes readable. Partner: `ExpertPlan::report_counts`.
   const auto reported = [&] { return load_acquire(&report.counted) == serial; };
   for (uint32_t turns = 1; !reported(); ++turns) {
-    const bool ended = cpu::back_off(turns) && turns % 1024 == 0 && !backend_->busy();
+    // Earlier kernels can take milliseconds, and a sleep would then keep the GPU idle for up to 100 microseconds.
+    cpu::back_off(turns / kPatience);
+    const bool ended = turns % (1U << 16U) == 0 && !backend_->busy();
     check();
     if (ended && !reported()) raise(ErrorCode::kSystem, "the dispatch ended without reporting its counts");
   }

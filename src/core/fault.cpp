@@ -21,7 +21,7 @@ std::string kind_name(int64_t kind) { return pick(kind, "dispatch", "replayed di
 
 std::string field_name(int field) {
   return pick(field, "the kind of call", "sms", "experts", "topk", "layout", "the batch", "dtype",
-              "the bytes per row (hidden size)", "the scales per row", "scale_format", "weights", "sum", "values");
+              "the bytes per row (hidden size)", "the scales per row", "scale_format", "weights", "sum", "values", "max_tokens");
 }
 
 std::string field_value(int field, int64_t value) {
@@ -40,6 +40,8 @@ std::string field_value(int field, int64_t value) {
       return pick(value, "no weights", "weights sent with dispatch", "weights given at combine");
     case kSum:
       return pick(value, "by_rank", "by_column", "at_home");
+    case kTokenLimit:
+      return value == 0 ? "none (or exact sizes)" : std::to_string(value);
     case kValues:
       return pick(value, "no values", "values");
     default:
@@ -47,7 +49,7 @@ std::string field_value(int field, int64_t value) {
   }
 }
 
-std::pair<ErrorCode, std::string> explain(const Fault& fault) {
+std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank) {
   switch (fault.problem) {
     case Problem::kTimeout:
       return {ErrorCode::kTimeout,
@@ -58,7 +60,7 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault) {
     case Problem::kMismatch:
       return {ErrorCode::kMismatch,
               fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail),
-                          fault.rank, field_value(fault.detail, fault.limit), fault.peer,
+                          rank, field_value(fault.detail, fault.limit), fault.peer,
                           field_value(fault.detail, fault.value))};
     case Problem::kBadId:
       return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}; with {} experts an id is from -1 to {}",
@@ -80,11 +82,11 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault) {
 
 }  // namespace
 
-Error describe(const Fault& fault, int reader) {
-  const auto [code, cause] = explain(fault);
+Error describe(const Failure& failure, int reader) {
+  const auto [code, cause] = explain(failure.fault, failure.rank);
   return {code, fmt::format("{} failed on rank {}{}: {}. This exchange has ended; create a new one",
-                            kind_name(static_cast<int64_t>(fault.kind)), fault.rank,
-                            reader == fault.rank ? "" : fmt::format(" (this is rank {})", reader), cause)};
+                            kind_name(static_cast<int64_t>(failure.kind)), failure.rank,
+                            reader == failure.rank ? "" : fmt::format(" (this is rank {})", reader), cause)};
 }
 
 }  // namespace expertway

@@ -24,6 +24,7 @@ enum Field : uint8_t {
   kWeights,
   kSum,
   kValues,
+  kTokenLimit,  // `max_tokens` for static sizes, or zero.
   kTokens,
   kFieldCount,
 };
@@ -45,15 +46,20 @@ enum class Problem : uint8_t {
 
 struct Fault {
   Problem problem;
-  int32_t peer = 0;
-  int32_t detail = 0;
-  int64_t value = 0;
-  int64_t limit = 0;
-  int32_t rank = 0;
-  CallKind kind = CallKind::kDispatch;
+  int32_t peer;
+  int32_t detail;
+  int64_t value;
+  int64_t limit;
+};
+
+/// A fault, with where it happened.
+struct Failure {
+  Fault fault;
+  int32_t rank;
+  CallKind kind;
 };
 
 /// The error that rank `reader` throws.
-Error describe(const Fault& fault, int reader);
+Error describe(const Failure& failure, int reader);
 
 }  // namespace expertway

@@ -8,7 +8,7 @@
 #include "expertway/exchange.hpp"
 
 namespace expertway {
-Knobs knobs{{4, 2, 0, 0, 1, 1, 1, 0, 1, 0, 0, 1, 3, 0, 1, 0}};
+Knobs knobs{{4, 2, 0, 0, 1, 1, 1, 0, 1, 0, 0, 0, 3, 0, 1, 0}};
 namespace {
 
 // Bounds on a segment, whose routes sit in an SM's shared memory.
@@ -24,11 +24,19 @@ int64_t window_bytes_with(int64_t tagged_bytes, int64_t slot_bytes) {
 
 }  // namespace
 
+Cut plan_cut(int row_bytes, int parts_log2, int most_piece_bytes, bool has_tail) {
+  constexpr int kUnit = 512;  // What a warp moves with one instruction, and a whole number of scale groups.
+  const int part_bytes = round_up(divide_up(row_bytes, 1 << parts_log2), kUnit);
+  const int piece_bytes = round_up(divide_up(part_bytes, divide_up(part_bytes, most_piece_bytes)), kUnit);
+  const int pieces = divide_up(part_bytes, piece_bytes);
+  return {part_bytes, piece_bytes, Divisor::of(pieces + (has_tail ? 1 : 0))};
+}
+
 Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
   const int64_t kDepth = knobs.v[kDepthKnob];
   Geometry geometry;
   geometry.slot_bytes = static_cast<int>(round_up<int64_t>(std::max<int64_t>(demand.slot_bytes, 1), kLineBytes));
-  geometry.token_bytes = int64_t{geometry.slot_bytes} * demand.slots_per_token;
+  geometry.token_bytes = geometry.slot_bytes * demand.slots_per_token;
   geometry.counts = round_up(demand.ranks * kFieldCount, kLineWords);
   geometry.progress = geometry.counts + round_up(demand.count_words, kLineWords);
   geometry.progress_stride = round_up(demand.ranks, kLineWords);
@@ -45,7 +53,7 @@ Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
           "the window is too small for rows of {} bytes with topk {} on {} ranks; set window_bytes to {} or more",
           demand.slot_bytes, demand.topk, demand.ranks,
           window_bytes_with(WindowLayout::tagged_bytes_for(demand.ranks),
-                            std::max(kLead * geometry.token_bytes, 3 * tagged)));
+                            std::max(int64_t{kLead} * geometry.token_bytes, 3 * tagged)));
   }
   geometry.channels = Divisor::of(channels);
   geometry.whole_tokens = static_cast<int>(std::min<int64_t>(tokens, kMaxTokens) / channels);

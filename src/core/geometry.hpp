@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/indexing.hpp"
+#include "core/jobs.hpp"
 #include "core/window.hpp"
 
 namespace expertway {
@@ -12,13 +13,13 @@ namespace expertway {
 inline constexpr int kLead = 2;
 
 struct Geometry {
-  Divisor channels;
+  Divisor channels{1, 0};
   int chunk_log2 = 0;    // Tokens per round, of each rank.
   int segment_log2 = 0;  // Tokens whose routes a channel holds at a time.
   int depth = 0;         // Rounds in the ring through which a large batch streams.
   int whole_tokens = 0;  // A slice up to this long has a slot per token and needs no ring.
   int slot_bytes = 0;
-  int64_t token_bytes = 0;  // All of a token's slots.
+  int token_bytes = 0;  // All of a token's slots.
   int lead = kLead;
 
   // Word offsets in the lane. The headers are at zero.
@@ -33,6 +34,8 @@ struct Geometry {
   [[nodiscard]] EXPERTWAY_SHARED int rounds(int tokens) const { return (tokens + chunk() - 1) >> chunk_log2; }
   [[nodiscard]] EXPERTWAY_SHARED int segments(int tokens) const { return (tokens + segment() - 1) >> segment_log2; }
   [[nodiscard]] EXPERTWAY_SHARED int first_round(int segment) const { return segment << (segment_log2 - chunk_log2); }
+  [[nodiscard]] EXPERTWAY_SHARED int segment_of(int round) const { return round >> (segment_log2 - chunk_log2); }
+  [[nodiscard]] EXPERTWAY_SHARED int within_segment(int round) const { return round & (first_round(1) - 1); }
 
   /// The longest slice of a batch.
   [[nodiscard]] EXPERTWAY_SHARED int slice_length(int batch) const {
@@ -47,34 +50,8 @@ struct Geometry {
   /// The slots of a slice's token `index`. A ring touches little memory, so that it stays in cache.
   [[nodiscard]] EXPERTWAY_SHARED int64_t slots_offset(int channel, int index, bool whole) const {
     const int position = whole ? index : index & ((depth << chunk_log2) - 1);
-    return (position * channels.value + channel) * token_bytes;
+    return int64_t{position * channels.value + channel} * token_bytes;
   }
-};
-
-/// What one channel does when the largest batch has `most_tokens`. With fewer tokens than channels, several channels
-/// share a slice and split its rows, because one SM alone would take microseconds over them.
-struct Share {
-  static constexpr int kMostPartsLog2 = 3;
-  static constexpr int kPartBytes = 512;
-
-  int slice = 0;
-  int part = 0;
-  int parts_log2 = 0;
-  int length = 0;  // The longest that any rank's slice can be.
-
-  EXPERTWAY_SHARED static Share of(const Geometry& geometry, int channel, int most_tokens, int limit = kMostPartsLog2) {
-    int log2 = 0;
-    for (int more = 1; more <= kMostPartsLog2; ++more) log2 += more <= limit && most_tokens << more <= geometry.channels.value ? 1 : 0;
-    const int slice = channel >> log2;
-    return {slice, channel - (slice << log2), log2, slice < most_tokens ? geometry.slice_length(most_tokens) : 0};
-  }
-
-  [[nodiscard]] EXPERTWAY_SHARED Range bytes(int row_bytes) const {
-    const int each = round_up((row_bytes + (1 << parts_log2) - 1) >> parts_log2, kPartBytes);
-    return Range{0, row_bytes}.part(part * each, each);
-  }
-  /// The last part has the fewest bytes, so it also moves what travels beside the row.
-  [[nodiscard]] EXPERTWAY_SHARED bool has_tail() const { return part + 1 == 1 << parts_log2; }
 };
 
 struct Demand {
@@ -86,6 +63,9 @@ struct Demand {
   int slots_per_token;
   int round_bytes;  // The slot bytes per round that suit the device.
 };
+
+/// A piece is at most `most_piece_bytes`.
+Cut plan_cut(int row_bytes, int parts_log2, int most_piece_bytes, bool has_tail);
 
 /// Throws if the window cannot hold even one channel.
 Geometry plan_geometry(const WindowLayout& window, const Demand& demand);

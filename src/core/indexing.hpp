@@ -11,12 +11,12 @@ namespace expertway {
 /// Division as a multiplication: on the GPU a real one costs a tenth of a microsecond.
 /// Exact while `dividend * (value - 1) < 2^32`.
 struct Divisor {
-  int value = 1;
-  uint64_t reciprocal = uint64_t{1} << 32U;
+  int value;
+  uint32_t reciprocal;  // Zero stands for 2^32.
 
-  static Divisor of(int value) { return {value, divide_up<uint64_t>(uint64_t{1} << 32U, value)}; }
+  static Divisor of(int value) { return {value, static_cast<uint32_t>(divide_up<uint64_t>(uint64_t{1} << 32U, value))}; }
   [[nodiscard]] EXPERTWAY_SHARED int divide(int dividend) const {
-    return static_cast<int>(static_cast<uint32_t>(dividend) * reciprocal >> 32U);
+    return reciprocal == 0 ? dividend : static_cast<int>(uint64_t{static_cast<uint32_t>(dividend)} * reciprocal >> 32U);
   }
 };
 
@@ -24,8 +24,8 @@ struct Divisor {
 struct Placement {
   int experts = 0;
   int crowded = 0;
-  Divisor few;
-  Divisor many;
+  Divisor few{};
+  Divisor many{};
 
   static Placement of(int experts, int ranks) {
     return {experts, experts % ranks, Divisor::of(larger(experts / ranks, 1)), Divisor::of(experts / ranks + 1)};
@@ -38,22 +38,13 @@ struct Placement {
 };
 
 struct Range {
-  int first = 0;
-  int count = 0;
+  int first;
+  int count;
 
   /// Up to `most` items, leaving out the first `skipped`.
   [[nodiscard]] EXPERTWAY_SHARED Range part(int skipped, int most) const {
     return {first + skipped, larger(0, smaller(most, count - skipped))};
   }
-};
-
-/// A range of a row, cut into the pieces that one warp moves at a time.
-struct Pieces {
-  Range range;
-  int size_log2 = 0;
-
-  [[nodiscard]] EXPERTWAY_SHARED int count() const { return (range.count + (1 << size_log2) - 1) >> size_log2; }
-  EXPERTWAY_SHARED Range operator[](int index) const { return range.part(index << size_log2, 1 << size_log2); }
 };
 
 /// Deals items round-robin to `players` workers, across calls, so that short lists still spread over all of them.
@@ -78,17 +69,6 @@ EXPERTWAY_SHARED int count_bits(uint64_t bits) {
 #else
   return __builtin_popcountll(bits);
 #endif
-}
-
-template <class Visit>
-EXPERTWAY_SHARED void for_each_bit(uint32_t bits, Visit visit) {
-  for (; bits != 0; bits &= bits - 1) {
-#ifdef __CUDA_ARCH__
-    visit(__ffs(bits) - 1);
-#else
-    visit(__builtin_ctz(bits));
-#endif
-  }
 }
 
 class RankSet {

@@ -12,17 +12,23 @@ class ExpertPlan {
   EXPERTWAY_SHARED ExpertPlan(Team& team, Channel<Team>& channel, const DispatchCall& call)
       : team_(team), channel_(channel), call_(call) {}
 
-  /// Waits for the counts, and finds where each home's rows for each expert begin.
-  EXPERTWAY_SHARED bool receive_counts() {
+  /// Waits for the peers' headers, and divides the work. Ends with a `sync`.
+  EXPERTWAY_SHARED bool receive_sizes() {
     channel_.check_headers(0, team_.scratch(call_.source_tokens));
+    if (!channel_.sync()) return false;
+    if (team_.warp() == 0) place_sources();
+    return channel_.sync();
+  }
+
+  /// Waits for the counts, and finds where each home's rows for each expert begin. Ends with a `sync`.
+  EXPERTWAY_SHARED bool receive_counts() {
     each(team_, call_.ranks.value * columns(), [&](int index) {
       const int source = call_.count_columns.divide(index);
       bases()[index] = static_cast<int32_t>(channel_.take(call_.geometry.counts + index, source, Phase::kCounts));
     });
     if (!channel_.sync()) return false;
-    team_.mark(5);
+    team_.mark(6);
     each(team_, columns(), [&](int column) { sum_sources(column); });
-    if (team_.warp() == Team::kWarps - 1) place_sources();
     if (!channel_.sync()) return false;
     // Only grouped rows depend on the other experts' counts.
     if (call_.layout != Layout::kGrouped && !keeps_summary()) return true;
@@ -38,6 +44,9 @@ class ExpertPlan {
       if (column == experts() && call_.compact()) counts()[column] = call_.routing.source_ends[call_.ranks.value - 1];
     });
   }
+
+  /// If compact.
+  [[nodiscard]] EXPERTWAY_SHARED int arrived_tokens() const { return counts()[experts()]; }
 
   /// The last channel has the least else to do.
   [[nodiscard]] EXPERTWAY_SHARED bool keeps_summary() const {
@@ -70,8 +79,10 @@ class ExpertPlan {
   }
 
   /// After a failure, so that kernels queued behind this one see an empty batch rather than stale numbers.
-  EXPERTWAY_SHARED void write_empty_summary() const {
+  EXPERTWAY_SHARED void abandon() const {
     const RoutingView& routing = call_.routing;
+    if (team_.thread() == 0) store_word(routing.id, 0);
+    if (!keeps_summary()) return;
     each(team_, columns(), [&](int column) {
       routing.offsets[column] = 0;
       if (column < experts()) routing.counts[column] = routing.ends[column] = 0;
@@ -83,39 +94,31 @@ class ExpertPlan {
   EXPERTWAY_SHARED bool report_counts() {
     Report* report = call_.report;
     each(team_, experts(), [&](int expert) { report->counts[expert] = counts()[expert]; });
-    const int most_tokens = Segment(team_, call_).most_tokens();
     each_beside(team_, 1, [&](int) {
       report->rows = call_.compact() ? counts()[experts()] : offsets()[experts()];
       report->all_tokens = team_.scratch(call_.source_starts)[call_.ranks.value];
-      report->most_tokens = most_tokens;
+      report->most_tokens = Segment(team_, call_).share().most_tokens;
     });
     if (!channel_.sync()) return false;
     // Publishes the sizes. Partner: `Engine::await_counts`.
-    if (thread_of(team_) == 0) store_release(&report->counted, call_.serial);
+    if (team_.thread() == 0) store_release(&report->counted, call_.serial);
     return true;
   }
 
-  /// Takes a segment's routes from the mailbox into scratch memory and into the batch. Ends with a `sync`.
-  EXPERTWAY_SHARED bool receive_routes(const Share& share, int number) {
+  /// Lists a segment's jobs. New routes come from the mailbox, and are recorded in the batch.
+  EXPERTWAY_SHARED void list_jobs(int number) {
     const Segment segment(team_, call_);
-    segment.each_entry(share, number, [&](int index, const SegmentEntry& entry) {
-      Route route;
-      if (entry.exists) {
-        const int mail = segment.mail(share.slice, number, entry.pair);
-        const uint64_t peeked_count = channel_.peek(mail);
-        const uint64_t peeked = channel_.peek(mail + 1 + entry.nth);
-        const auto count = static_cast<int>(channel_.take(mail, entry.source, Phase::kRoutes, peeked_count));
-        if (entry.nth < count) {
-          route = Route::unpack(channel_.take(mail + 1 + entry.nth, entry.source, Phase::kRoutes, peeked), count);
-          route.row += first_row(entry.source, route.expert);
-        }
-        if (share.has_tail()) call_.routing.routes[entry.record] = route;
-      }
-      segment.routes()[index] = route;
+    const int slice = segment.share().slice;
+    segment.each_entry(segment.tokens(number), [&](const Entry& entry) {
+      const Route route = call_.replay ? call_.routing.routes[entry.record] : receive_route(entry, segment.mail(slice, number, entry.pair));
+      if (!call_.replay && segment.share().has_tail) call_.routing.routes[entry.record] = route;
+      if (route.count == 0) return;
+      team_.scratch(call_.targets)[entry.index] = {call_.out + call_.out_strides.offset(route.row, route.expert), route};
+      if (entry.nth > 0) return;
+      std::byte* slot = channel_.slots(entry.source) + call_.geometry.slots_offset(slice, entry.token, entry.whole);
+      segment.add(call_.arrivals, entry.token,
+                  {slot, entry.index, static_cast<int16_t>(call_.compact() ? 1 : route.count), static_cast<int16_t>(entry.source)});
     });
-    if (!channel_.sync()) return false;
-    segment.recycle_mail(channel_, share, number);
-    return true;
   }
 
   /// Calls `visit(rows, expert)` for each run of rows that holds no token: the alignment's gaps, or all of them.
@@ -155,9 +158,17 @@ class ExpertPlan {
            (call_.layout == Layout::kSlabs ? expert * call_.rows : offsets()[expert]);
   }
 
+  EXPERTWAY_SHARED Route receive_route(const Entry& entry, int mail) {
+    const auto count = static_cast<int>(channel_.take(mail, entry.source, Phase::kRoutes));
+    if (entry.nth >= count) return {};
+    Route route = Route::unpack(channel_.take(mail + 1 + entry.nth, entry.source, Phase::kRoutes), count);
+    route.row += first_row(entry.source, route.expert);
+    return route;
+  }
+
   EXPERTWAY_SHARED void sum_sources(int column) {
     int64_t total = 0;
-    EXPERTWAY_UNROLL(4)
+    EXPERTWAY_NO_UNROLL
     for (int source = 0; source < call_.ranks.value; ++source) {
       int32_t& cell = bases()[source * columns() + column];
       const int count = cell;
@@ -168,7 +179,7 @@ class ExpertPlan {
     const bool slab = call_.layout == Layout::kSlabs;
     const int limit = slab || (call_.compact() && column == experts()) ? call_.rows : INT32_MAX;
     if (total > limit) {
-      channel_.fail(Problem::kTooManyRows, 0, slab ? call_.ids.placement.first(call_.rank) + column : -1, total, limit);
+      channel_.fail(Problem::kTooManyRows, 0, slab ? call_.first_expert + column : -1, total, limit);
     }
   }
 
@@ -180,6 +191,8 @@ class ExpertPlan {
         [&](int source, int start) { starts[source] = start; });
     if (team_.lane() == 0) starts[call_.ranks.value] = total;
     if (total > call_.table_tokens) channel_.fail(Problem::kTooManyTokens, 0, 0, total, call_.table_tokens);
+    team_.sync_lanes();
+    Segment(team_, call_).divide(starts);
   }
 
   EXPERTWAY_SHARED void place_experts() {

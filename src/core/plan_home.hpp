@@ -15,12 +15,7 @@ class HomePlan {
 
   /// A `sync` must follow before `send`.
   EXPERTWAY_SHARED void prepare() const {
-    each(team_, experts() + call_.ranks.value, [&](int index) { earlier()[index] = totals()[index] = 0; });
-    each_beside(team_, smaller(divide_up(call_.tokens * call_.topk.value, kIdsPerLine), kThreadsOf<Team>),
-                [&](int line) {
-                  team_.prefetch_line(static_cast<const std::byte*>(call_.ids.data) +
-                                      line * kIdsPerLine * (call_.ids.wide ? 8 : 4));
-                });
+    each_beside(team_, experts() + call_.ranks.value, [&](int index) { earlier()[index] = totals()[index] = 0; });
   }
 
   /// Records the slice's choices, and posts the counts and the first two segments' routes.
@@ -40,6 +35,7 @@ class HomePlan {
       if (call_.compact()) tally_ranks(team_, call_.ids, call_.topk.value, uncounted, counters + experts());
       load_tile(tile);
       if (!channel_.sync()) return false;
+      team_.mark(3);
       if (whole_batch) post_counts();
       number_tile(tile);
       if (!channel_.sync()) return false;
@@ -48,23 +44,30 @@ class HomePlan {
     } while (done < slice.count);
     EXPERTWAY_NO_UNROLL
     for (int number = 0; number < smaller(2, call_.geometry.segments(slice.count)); ++number) post_routes(number);
+    team_.mark(4);
+    // This crew would otherwise idle while the routes travel, and combine would have to do it before its first row.
+    each(team_, slice.count * call_.topk.value, [&](int index) { order_choice(slice.first, index); });
     return true;
   }
 
   /// Posts a later segment, once every rank has emptied the mailbox that it shares with the one before last.
   EXPERTWAY_SHARED bool send_segment(int number) {
     if (number >= call_.geometry.segments(own_slice().count)) return true;
-    if (!channel_.await_received(call_.geometry.first_round(number - 2) + 1)) return false;
+    if (!channel_.await({0, call_.geometry.first_round(number - 2) + 1})) return false;
     post_routes(number);
     return true;
   }
 
  private:
-  static constexpr int kIdsPerLine = kLineBytes / sizeof(int64_t);
+  /// Read with one instruction.
+  struct alignas(16) Four {
+    static constexpr int kCount = 4;
+    int32_t values[kCount];  // NOLINT(*-avoid-c-arrays)
+  };
 
   [[nodiscard]] EXPERTWAY_SHARED int experts() const { return call_.ids.placement.experts; }
   [[nodiscard]] EXPERTWAY_SHARED int32_t* earlier() const { return team_.scratch(call_.earlier); }
-  [[nodiscard]] EXPERTWAY_SHARED int32_t* totals() const { return team_.scratch(call_.bases); }
+  [[nodiscard]] EXPERTWAY_SHARED int32_t* totals() const { return team_.scratch(call_.totals); }
   [[nodiscard]] EXPERTWAY_SHARED Range own_slice() const { return call_.geometry.slice(call_.tokens, team_.channel()); }
 
   /// The counter that numbers a choice.
@@ -90,12 +93,12 @@ class HomePlan {
     const int32_t* counters = team_.scratch(call_.tile);
     each(team_, tile.count * topk, [&](int index) {
       const int counter = counters[index];
-      Choice choice{0, 0, -1};
+      Choice choice{0, 0, -1, {}};
       if (counter >= 0) {
         const auto id = static_cast<int>(call_.ids[tile.first * topk + index]);
         const int owner = call_.ids.placement.owner(id);
         choice = {earlier()[counter] + matches_before(counters, index),
-                  static_cast<int16_t>(id - call_.ids.placement.first(owner)), static_cast<int16_t>(owner)};
+                  static_cast<int16_t>(id - call_.ids.placement.first(owner)), static_cast<int16_t>(owner), {}};
       }
       call_.routing.choices[tile.first * topk + index] = choice;
     });
@@ -106,15 +109,18 @@ class HomePlan {
     const int counter = counters[index];
     int matches = 0;
     if (!call_.compact()) {
-      EXPERTWAY_UNROLL(8)
-      for (int other = 0; other < index; ++other) matches += counters[other] == counter ? 1 : 0;
+      EXPERTWAY_UNROLL(2)
+      for (int first = 0; first < index; first += Four::kCount) {
+        const Four four = *reinterpret_cast<const Four*>(counters + first);
+        for (int i = 0; i < Four::kCount; ++i) matches += first + i < index && four.values[i] == counter ? 1 : 0;
+      }
       return matches;
     }
     const int topk = call_.topk.value;
     EXPERTWAY_NO_UNROLL
     for (int first = 0; first + topk <= index; first += topk) {
       int found = 0;
-      EXPERTWAY_UNROLL(8)
+      EXPERTWAY_UNROLL(4)
       for (int column = 0; column < topk; ++column) found |= counters[first + column] == counter ? 1 : 0;
       matches += found;
     }
@@ -135,23 +141,61 @@ class HomePlan {
   EXPERTWAY_SHARED void post_routes(int number) const {
     const Range tokens = own_slice().part(number << call_.geometry.segment_log2, call_.geometry.segment());
     const int topk = call_.topk.value;
-    each(team_, tokens.count * call_.ranks.value, [&](int index) {
-      constexpr int kInFlight = 8;
+    const int first_mail = Segment(team_, call_).mail(team_.channel(), number, call_.rank);
+    const int token_words = call_.ranks.value * (topk + 1);
+    const Choice* choices = call_.routing.choices + tokens.first * topk;
+    each(team_, tokens.count * topk, [&](int index) {
+      const int token = call_.topk.divide(index);
+      const int column = index - token * topk;
+      const Choice& choice = choices[index];
+      const int nth = count_owner(choices + token * topk, column, choice.owner);
+      if (choice.owner >= 0) channel_.post(choice.owner, first_mail + token * token_words + 1 + nth, choice.pack(column));
+    });
+    each_beside(team_, tokens.count * call_.ranks.value, [&](int index) {
       const int token = call_.ranks.divide(index);
       const int peer = index - token * call_.ranks.value;
-      const int mail = Segment(team_, call_).mail(team_.channel(), number, token * call_.ranks.value + call_.rank);
-      const Choice* choices = call_.routing.choices + (tokens.first + token) * topk;
-      int count = 0;
-      EXPERTWAY_NO_UNROLL
-      for (int first = 0; first < topk; first += kInFlight) {
-        Choice loaded[kInFlight];  // NOLINT(*-avoid-c-arrays)
-        for (int i = 0; i < kInFlight; ++i) loaded[i] = first + i < topk ? choices[first + i] : Choice{0, 0, -1};
-        for (int i = 0; i < kInFlight; ++i) {
-          if (loaded[i].owner == peer) channel_.post(peer, mail + ++count, loaded[i].pack(first + i));
-        }
-      }
-      channel_.post(peer, mail, count);
+      channel_.post(peer, first_mail + token * token_words, count_owner(choices + token * topk, topk, peer));
     });
+  }
+
+  EXPERTWAY_SHARED static int count_owner(const Choice* choices, int columns, int owner) {
+    constexpr int kInFlight = 8;
+    int count = 0;
+    EXPERTWAY_NO_UNROLL
+    for (int first = 0; first < columns; first += kInFlight) {
+      for (int i = 0; i < kInFlight; ++i) {
+        const int theirs = first + i < columns ? choices[first + i].owner : -1;
+        count += theirs == owner ? 1 : 0;
+      }
+    }
+    return count;
+  }
+
+  /// Fills in the fields that only combine reads.
+  EXPERTWAY_SHARED void order_choice(int first_token, int index) const {
+    const int topk = call_.topk.value;
+    Choice* choices = call_.routing.choices + (first_token + index / topk) * topk;
+    const int column = index % topk;
+    const int owner = choices[column].owner;
+    RankSet all;
+    RankSet from_here;
+    int chosen = 0;
+    int before = 0;
+    int nth = 0;
+    int last = column;
+    EXPERTWAY_NO_UNROLL
+    for (int other = topk - 1; other >= 0; --other) {
+      const int rank = choices[other].owner;
+      if (rank >= 0) all.insert(rank);
+      if (other == column) from_here = all;
+      chosen += rank >= 0 ? 1 : 0;
+      before += rank >= 0 && other < column ? 1 : 0;
+      nth += rank == owner && other < column ? 1 : 0;
+      last = rank == owner ? larger(last, other) : last;
+    }
+    const auto byte = [](int value) { return static_cast<uint8_t>(value); };
+    choices[column].order = {byte(nth),    byte(last),       byte(all.count_below(larger(owner, 0))),
+                             byte(all.size() - from_here.size()), byte(before), byte(all.size()), byte(chosen)};
   }
 
   Team& team_;

@@ -42,6 +42,13 @@ struct ProgressLine {
               [&](int peer) { store_release(word(call, peer, call.rank), tag.seal(progress.pack())); });
   }
 
+  /// By one warp, for a channel that has no rows to send. It publishes nothing, so it needs no fence.
+  template <class Team>
+  EXPERTWAY_SHARED void post_idle(const Team& team, const Call& call) const {
+    each_lane(team, call.ranks.value,
+              [&](int peer) { store_word(word(call, peer, call.rank), tag.seal(Progress{Progress::kAll, 0}.pack())); });
+  }
+
   [[nodiscard]] EXPERTWAY_SHARED Progress read(const Call& call, int peer, bool acquire = true) const {
     // Makes the peer's slots readable up to `sent`, and ours writable up to `received`. Partner: `post`.
     const uint64_t value = acquire ? load_acquire(word(call, call.rank, peer)) : load_word(word(call, call.rank, peer));

@@ -9,11 +9,25 @@
 
 namespace expertway {
 
+/// What combine needs in order to list a token's terms.
+struct alignas(8) Order {
+  uint8_t nth;          // Among the token's choices with this owner.
+  uint8_t last_column;  // With this owner.
+  // The term's place in each way of summing.
+  uint8_t by_rank;
+  uint8_t by_column;
+  uint8_t at_home;
+  // Of the whole token.
+  uint8_t owners;
+  uint8_t chosen;
+};
+
 /// On a token's home: one entry of `topk_ids`.
-struct alignas(8) Choice {
+struct alignas(16) Choice {
   int32_t position;  // Among this rank's choices of that expert; if compact, among its tokens for that owner.
   int16_t expert;    // Counted within its owner.
   int16_t owner;     // -1 if nothing was chosen.
+  Order order;
 
   static constexpr unsigned kPositionBits = 27;
   static constexpr unsigned kExpertBits = 13;
@@ -40,13 +54,6 @@ struct alignas(8) Route {
             static_cast<uint8_t>(payload >> (Choice::kPositionBits + Choice::kExpertBits)),
             static_cast<uint8_t>(count)};
   }
-};
-
-/// One row of a weighted sum.
-struct alignas(16) Term {
-  const std::byte* row;
-  float weight;
-  bool in_window;
 };
 
 /// The memory of a `Routing`.

@@ -5,7 +5,7 @@
 
 namespace expertway {
 
-/// `send(round)` and `receive(round)` are called by whole warps, which may drift apart, and return false on failure.
+/// Each warp has its own copy, and warps may drift apart.
 template <class Team>
 class Rounds {
  public:
@@ -15,45 +15,43 @@ class Rounds {
     if (!call.runs(kSend) && whole) sent_ = to_send;
   }
 
-  /// Sends what needs no credit. A send half sends all or nothing, so that no state passes to the receive half.
-  template <class Send>
-  EXPERTWAY_SHARED bool start(Send send) {
-    if (to_send_ == 0) announce();
-    return send_until(call_.runs(kReceive) ? call_.geometry.lead : (whole_ ? to_send_ : 0), send);
+  /// The rounds that can be sent by now. A send half sends all or none, so that no state passes to the receive half.
+  [[nodiscard]] EXPERTWAY_SHARED int due() const {
+    if (!call_.runs(kReceive)) return whole_ ? to_send_ : 0;
+    return smaller(received_ + call_.geometry.lead, to_send_);
   }
 
-  /// Runs the rest. With `credits`, some rank waits to hear what this one has received.
-  template <class Send, class Receive>
-  EXPERTWAY_SHARED bool finish(int to_receive, bool credits, Send send, Receive receive) {
-    const int rounds = larger(to_receive, to_send_);
+  /// For the rounds that are due at the start, which need no credit: this warp's share of that many has been sent.
+  EXPERTWAY_SHARED void sent_early(int rounds) {
+    sent_ = rounds;
+    announce();
+  }
+
+  /// Runs the rest as `move(sending, round)`, with `prepare()` just before the first receive; both return false on
+  /// failure. With `credits`, some rank waits to hear what this one has received.
+  template <class Prepare, class Move>
+  EXPERTWAY_SHARED bool run(int to_receive, bool credits, Prepare prepare, Move move) {
+    const int rounds = call_.runs(kReceive) ? larger(to_receive, to_send_) : 0;
     EXPERTWAY_NO_UNROLL
-    for (int round = 0; round < rounds; ++round) {
-      if (!send_until(round + call_.geometry.lead, send)) return false;
-      if (round < to_receive) {
-        if (!channel_.await_sent(round + 1)) return false;
-        if (round + 1 == rounds) team_.no_more_waits();
-        if (!receive(round)) return false;
+    while (true) {
+      const bool sending = sent_ < due();
+      if (!sending && received_ == 0 && call_.runs(kReceive) && !prepare()) return false;
+      if (!sending && received_ >= rounds) return true;
+      if (sending || received_ < to_receive) {
+        const int credit = whole_ ? 0 : sent_ - call_.geometry.depth + 1;
+        if (!channel_.await(sending ? Progress{0, credit} : Progress{received_ + 1, 0})) return false;
+        if (!sending && received_ + 1 == rounds) team_.no_more_waits();
+        if (!move(sending, sending ? sent_ : received_)) return false;
       }
-      received_ = round + 1;
-      if (credits && received_ < rounds) announce();
+      sent_ += sending ? 1 : 0;
+      received_ += sending ? 0 : 1;
+      // Each announcement costs a fence, so a credit rides on the next send's if the ring is deep enough to wait.
+      const bool rides = sent_ < to_send_ && call_.geometry.depth >= 2 * call_.geometry.lead && !call_.kb;
+      if (sending || (credits && received_ < rounds && !rides)) announce();
     }
-    return true;
   }
 
  private:
-  template <class Send>
-  EXPERTWAY_SHARED bool send_until(int limit, Send send) {
-    const int depth = call_.geometry.depth;
-    EXPERTWAY_NO_UNROLL
-    while (sent_ < smaller(limit, to_send_)) {
-      if (!whole_ && sent_ >= depth && !channel_.await_received(sent_ - depth + 1)) return false;
-      if (!send(sent_)) return false;
-      ++sent_;
-      announce();
-    }
-    return true;
-  }
-
   /// Peers with longer slices must not wait for rounds that this rank does not have.
   EXPERTWAY_SHARED void announce() { team_.announce({sent_ == to_send_ ? Progress::kAll : sent_, received_}); }
 

@@ -3,8 +3,8 @@
 namespace expertway {
 namespace {
 
-constexpr int64_t kRecordInts = 2;
-static_assert(sizeof(Choice) == kRecordInts * sizeof(int32_t) && sizeof(Route) == sizeof(Choice));
+template <class Record>
+constexpr int64_t kIntsIn = sizeof(Record) / sizeof(int32_t);
 
 }  // namespace
 
@@ -13,14 +13,14 @@ void allocate_routing(const Engine& engine, Routing& routing, std::optional<int6
   const auto ints = [&](std::initializer_list<int64_t> shape) {
     return Tensor::view(nullptr, DType::kInt32, engine.config().device, shape);
   };
-  routing.id = ints({kRecordInts});
+  routing.id = ints({kIntsIn<uint64_t>});
   routing.counts = routing.ends = ints({routing.local_experts});
   routing.offsets = ints({routing.local_experts + 1});
   routing.source_tokens = routing.source_ends = ints({routing.ranks});
   routing.source_starts = ints({routing.ranks + 1});
   routing.source_counts = ints({routing.ranks, routing.local_experts});
-  routing.choices = ints({routing.tokens, routing.topk, kRecordInts});
-  routing.routes = ints({table_tokens.value_or(0), routing.topk, kRecordInts});
+  routing.choices = ints({routing.tokens, routing.topk, kIntsIn<Choice>});
+  routing.routes = ints({table_tokens.value_or(0), routing.topk, kIntsIn<Route>});
 
   const std::array parts{&routing.id,            &routing.counts,        &routing.ends,          &routing.offsets,
                          &routing.source_tokens, &routing.source_ends,   &routing.source_starts, &routing.source_counts,
@@ -38,7 +38,7 @@ void allocate_routing(const Engine& engine, Routing& routing, std::optional<int6
 }
 
 void allocate_routes(const Engine& engine, Routing& routing, int64_t table_tokens, Stream stream) {
-  routing.routes = engine.allocate(DType::kInt32, {table_tokens, routing.topk, kRecordInts}, stream);
+  routing.routes = engine.allocate(DType::kInt32, {table_tokens, routing.topk, kIntsIn<Route>}, stream);
 }
 
 RoutingView view_of(const Routing& routing) {
@@ -64,8 +64,8 @@ void follow_routing(RoutedCall& call, const Routing& routing) {
   call.fields[kLayout] = static_cast<uint32_t>(routing.layout);
   call.fields[kTokens] = call.tokens;
   call.fields[kRowBytes] = call.row_bytes;
-  call.reserve(call.source_starts, routing.ranks + 1);
-  call.reserve(call.routes, call.geometry.segment() * routing.ranks * routing.topk);
+  call.reserve(call.share, 1);
+  call.reserve(call.sources, routing.ranks);
 }
 
 }  // namespace expertway

@@ -6,21 +6,32 @@
 
 namespace expertway {
 
+template <class Team, class Id>
+EXPERTWAY_SHARED void tally_ids(const Team& team, const Ids& ids, const Id* data, Range indices, int32_t* counters) {
+  // One channel may go through a whole batch, and a trip to memory takes as long as counting this many.
+  constexpr int kInFlight = 16;
+  const int end = indices.first + indices.count;
+  EXPERTWAY_NO_UNROLL
+  for (int first = indices.first + team.thread(); first < end; first += kInFlight * team.threads()) {
+    Id chosen[kInFlight];  // NOLINT(*-avoid-c-arrays)
+    for (int i = 0; i < kInFlight; ++i) {
+      const int index = first + i * team.threads();
+      chosen[i] = index < end ? data[index] : -1;
+    }
+    for (const Id id : chosen) {
+      if (ids.names_expert(id)) team.add(counters + static_cast<int>(id));
+    }
+  }
+}
+
 /// Adds each of the tokens' choices to `counters[expert]`.
 template <class Team>
 EXPERTWAY_SHARED void tally_experts(const Team& team, const Ids& ids, int topk, Range tokens, int32_t* counters) {
-  constexpr int kInFlight = 4;
-  const int end = (tokens.first + tokens.count) * topk;
-  EXPERTWAY_NO_UNROLL
-  for (int first = tokens.first * topk + thread_of(team); first < end; first += kInFlight * kThreadsOf<Team>) {
-    int64_t chosen[kInFlight];  // NOLINT(*-avoid-c-arrays)
-    for (int i = 0; i < kInFlight; ++i) {
-      const int index = first + i * kThreadsOf<Team>;
-      chosen[i] = index < end ? ids[index] : -1;
-    }
-    for (const int64_t id : chosen) {
-      if (ids.names_expert(id)) team.add(counters + id);
-    }
+  const Range indices{tokens.first * topk, tokens.count * topk};
+  if (ids.wide) {
+    tally_ids(team, ids, static_cast<const int64_t*>(ids.data), indices, counters);
+  } else {
+    tally_ids(team, ids, static_cast<const int32_t*>(ids.data), indices, counters);
   }
 }
 

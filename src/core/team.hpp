@@ -1,14 +1,16 @@
 // The protocol is written once, against a Team: the threads that run one channel. On the GPU that is a block's worker
 // warps (cuda/team.cuh). On the CPU it is one thread, as one warp of one lane (cpu/team.hpp). A Team has:
 //
-//   channel(), warp(), lane(), kWarps, kLanes, scratch(Scratch<T>)
-//   sync(ok)                  a barrier that returns whether every thread passed true
-//   add(counter)              an atomic increment in scratch memory
-//   ballot, least, most, running_sum, last     across a warp's lanes
+//   channel(), thread(), threads(), warp(), warps(), lane(), kWarps, kLanes, scratch(Scratch<T>)
+//   sync(ok)               a barrier that returns whether every thread passed true
+//   split(first, second)   if kWarps > 1: until `join`, the team is only this thread's crew; see `Channel::parallel`
+//   add(counter)           an atomic increment in scratch memory, which returns the old value
+//   ballot, least, most, running_sum, last, sync_lanes            across a warp's lanes
 //   connect(line), announce(progress), watch(line), slowest()     progress flags (progress.hpp)
-//   pause(spins), now_ns()    for waits; `pause` returns whether it is time to look at the deadline
-//   no_more_waits()           the rest of this launch needs nothing from a peer
-//   copy, cast, sum, fill, prefetch, forget    a warp's work on a piece of a row, at most 2^k...Log2 long
+//   pause(spins), now_ns()               for waits; `pause` returns whether it is time to look at the deadline
+//   note(fault), has_fault(), fault()    keep the channel's first failure
+//   no_more_waits()                      the rest of this launch needs nothing from a peer
+//   copy, cast, sum, fill, forget        a warp's work on a piece of a row
 #pragma once
 
 #include "core/portable.hpp"
@@ -17,14 +19,6 @@ namespace expertway {
 
 /// Where a row is going, which decides how it should use the cache.
 enum class Copy : uint8_t { kToSlot, kToOutput, kToLargeOutput };
-
-template <class Team>
-EXPERTWAY_SHARED int thread_of(const Team& team) {
-  return team.warp() * Team::kLanes + team.lane();
-}
-
-template <class Team>
-inline constexpr int kThreadsOf = Team::kWarps * Team::kLanes;
 
 #ifdef __CUDA_ARCH__
 // Most of these loops run once, and code that is not in the instruction cache is slow.
@@ -40,14 +34,14 @@ inline constexpr int kThreadsOf = Team::kWarps * Team::kLanes;
 template <class Team, class Work>
 EXPERTWAY_SHARED void each(const Team& team, int count, Work work) {
   EXPERTWAY_NO_UNROLL
-  for (int index = thread_of(team); index < count; index += kThreadsOf<Team>) work(index);
+  for (int index = team.thread(); index < count; index += team.threads()) work(index);
 }
 
 /// The same from the last thread down, so that it runs beside a short `each` rather than after it.
 template <class Team, class Work>
 EXPERTWAY_SHARED void each_beside(const Team& team, int count, Work work) {
   EXPERTWAY_NO_UNROLL
-  for (int index = kThreadsOf<Team> - 1 - thread_of(team); index < count; index += kThreadsOf<Team>) work(index);
+  for (int index = team.threads() - 1 - team.thread(); index < count; index += team.threads()) work(index);
 }
 
 /// Spreads the work over one warp's lanes.

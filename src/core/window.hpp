@@ -20,20 +20,20 @@ enum TrafficKind : uint8_t { kDispatchTraffic, kCombineTraffic, kRoutingTraffic,
 struct alignas(kLineBytes) Control {
   // Written by peers.
   uint64_t finished[kMaxRanks];  // That rank has finished this many calls, so their lanes can be used again.
-  uint64_t alarm;                // One more than a rank whose entry in `faults` is complete.
-  Fault faults[kMaxRanks];
+  uint64_t alarm;                // One more than a rank whose entry in `failures` is complete.
+  Failure failures[kMaxRanks];
 
   // This rank's own. Call numbers live here, not in kernel arguments, so that graph replays advance them.
   alignas(kLineBytes) uint64_t started[kMaxChannels];  // Equal copies, so that no channel waits to change its own.
   uint64_t announced;                                  // The last value given to the peers' `finished`.
-  uint64_t failures;
+  uint64_t failed_channels;
   uint64_t traffic[kMaxRanks][kTrafficKinds];
 };
 
 /// Host memory through which a running call talks to the host.
 struct Report {
   uint64_t failed;
-  Fault fault;
+  Failure failure;
 
   uint64_t counted;  // The serial number of the dispatch that the rest describes.
   int32_t rows;

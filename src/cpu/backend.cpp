@@ -30,12 +30,16 @@ class CpuBackend final : public Backend {
     return {.default_channels = std::clamp(usable_cores() / group.size, 1, kMostDefaultThreads),
             .max_channels = kMaxChannels,
             .scratch_bytes = INT_MAX,
-            .dispatch_round_bytes = 128 << 10,
-            .combine_round_bytes = 128 << 10};
+            .round_bytes = INT_MAX,
+ .most_channel_round_bytes = 128 << 10,
+ .streaming_pieces = {kMaxRowBytes, kMaxRowBytes, kMaxRowBytes, cpu::Team::kTailWithRow},
+ .decode_pieces = {}};
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
   [[nodiscard]] Report* report() const override { return report_.get(); }
+
+  [[nodiscard]] bool decodes(const RoutedCall& /*call*/, int /*experts*/, int64_t /*max_tokens*/) const override { return false; }
 
   void launch(const Call& call, Stream /*stream*/) override { run_channels(call, &call); }
   void launch(const DispatchCall& call, Stream /*stream*/) override { run_channels(call, &call); }

@@ -16,15 +16,16 @@ class Team {
  public:
   static constexpr int kWarps = 1;
   static constexpr int kLanes = 1;
-  static constexpr int kCopyLog2 = 27;
-  static constexpr int kCastLog2 = kCopyLog2;
-  static_assert(kMaxRowBytes < 1 << kCopyLog2);
+  static constexpr bool kTailWithRow = true;
 
   /// `call` is null for a launch that involves no peer.
   Team(int channel, std::byte* scratch, const Call* call) : channel_(channel), scratch_(scratch), call_(call) {}
 
   [[nodiscard]] int channel() const { return channel_; }
   static int warp() { return 0; }
+  static int thread() { return 0; }
+  static int threads() { return 1; }
+  static int warps() { return 1; }
   static int lane() { return 0; }
   template <class T>
   [[nodiscard]] T* scratch(Scratch<T> array) const {
@@ -32,7 +33,8 @@ class Team {
   }
 
   static bool sync(bool ok) { return ok; }
-  static void add(int32_t* counter) { ++*counter; }
+  static void sync_lanes() {}
+  static int add(int32_t* counter) { return (*counter)++; }
   static uint32_t ballot(bool value) { return value ? 1 : 0; }
   static int least(int value) { return value; }
   static int most(int value) { return value; }
@@ -48,15 +50,26 @@ class Team {
   void connect(ProgressLine line) { own_line_ = line; }
   void announce(Progress progress) const { own_line_.post(*this, *call_, progress); }
   void watch(ProgressLine line, bool /*to_the_end*/) { watched_line_ = line; }
-  [[nodiscard]] Progress slowest() const { return watched_line_.slowest(*this, *call_); }
+  [[nodiscard]] ProgressLine watched_line() const { return watched_line_; }
+  [[nodiscard]] Progress slowest() const {
+    return watched_line_.offset == 0 ? Progress{} : watched_line_.slowest(*this, *call_);
+  }
+
+  void note(const Fault& fault) {
+    if (!has_fault_) fault_ = fault;
+    has_fault_ = true;
+  }
+  [[nodiscard]] bool has_fault() const { return has_fault_; }
+  [[nodiscard]] Fault fault() const { return fault_; }
 
   static bool pause(uint32_t spins) { return back_off(spins); }
   static int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
   static void no_more_waits() {}
   static void mark(int) {}
 
-  template <class Target>
-  static void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target) {
+  template <class Target, class Meanwhile>
+  static void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target, Meanwhile meanwhile) {
+    meanwhile();
     for (int nth = 0; nth < targets; ++nth) {
       copy_row(target(nth) + bytes.first, from + bytes.first, bytes.count, kind == Copy::kToLargeOutput);
     }
@@ -67,29 +80,23 @@ class Team {
     cast_row(to, scales, from, dtype, elements.count, format);
   }
 
-  static int sum_piece_log2(int64_t /*round_bytes*/) { return kCopyLog2; }
-
-  template <class Terms>
-  void sum(Copy kind, std::byte* to, DType dtype, Range bytes, int count, Terms term) {
-    for (int nth = 0; nth < count; ++nth) {
-      const Term next = term(nth);
-      terms_[nth] = {next.row + bytes.first, next.weight};
-    }
+  void sum(Copy kind, std::byte* to, DType dtype, Range bytes, const Term* terms, int count) {
+    for (int nth = 0; nth < count; ++nth) terms_[nth] = {terms[nth].row + bytes.first, terms[nth].weight};
     sum_rows(to + bytes.first, std::span(terms_).first(count), dtype, bytes.count / size_of(dtype),
              kind == Copy::kToLargeOutput);
   }
 
   static void fill(std::byte* to, Range bytes, uint8_t value) { std::memset(to + bytes.first, value, bytes.count); }
 
-  // The hardware's prefetcher and cache need no hints.
-  static void prefetch(const std::byte* /*row*/, int /*bytes*/) {}
-  static void prefetch_line(const std::byte* /*line*/) {}
+  // A CPU's cache needs no hint.
   static void forget(const Term* /*terms*/, int /*count*/, Range /*bytes*/) {}
 
  private:
   int channel_;
   std::byte* scratch_;
   const Call* call_;
+  Fault fault_{};
+  bool has_fault_ = false;
   ProgressLine own_line_{};
   ProgressLine watched_line_{};
   std::array<WeightedRow, kMaxTopk + CombineCall::kMostBiases> terms_{};

@@ -43,6 +43,14 @@ class OnDevice {
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
+struct Kernel {
+  const void* function;
+  int threads;
+  int scratch_bytes;
+};
+
+Kernel decode(const void* function) { return {function, cuda::kDecodeThreads, cuda::kDecodeScratchBytes}; }
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Device device) : device_(device) {
@@ -66,6 +74,8 @@ class CudaBackend final : public Backend {
       for (const bool aligned : {true, false}) {
         prepare(cuda::dispatch_kernel(dtype, aligned));
         prepare(cuda::combine_kernel(dtype, aligned));
+        prepare(cuda::decode_dispatch_kernel(dtype, aligned));
+        prepare(cuda::decode_combine_kernel(dtype, aligned));
       }
     }
     prepare(cuda::barrier_kernel());
@@ -98,23 +108,46 @@ class CudaBackend final : public Backend {
     return {.default_channels = std::min(most, 32),
             .max_channels = most,
             .scratch_bytes = scratch_limit(),
-            .dispatch_round_bytes = 32 << 10,
-            .combine_round_bytes = 32 << 10};
+            .round_bytes = (4 << 20) / static_cast<int>(sharers),
+ .most_channel_round_bytes = 128 << 10,
+ .streaming_pieces = cuda::kStreamingPieces,
+ .decode_pieces = cuda::kDecodePieces};
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
   [[nodiscard]] Report* report() const override { return report_.get(); }
 
-  void launch(const Call& call, Stream stream) override { launch_in_order(cuda::barrier_kernel(), call, stream); }
+  [[nodiscard]] bool decodes(const RoutedCall& call, int experts, int64_t max_tokens) const override {
+    const Geometry& geometry = call.geometry;
+    const int ranks = call.ranks.value;
+    if (max_tokens == 0 || ranks * max_tokens > cuda::kDecodeTokens || knobs.v[kSpare]) return false;
+    const int slice = geometry.slice_length(static_cast<int>(max_tokens));
+    const int routes = slice * ranks * call.topk.value;
+    constexpr int kLanes = 32;
+    return geometry.holds(static_cast<int>(max_tokens)) && slice <= cuda::kDecodeSlice && routes <= cuda::kDecodeRoutes &&
+           routes * geometry.channels.value <= call.window.tagged_words - geometry.mailboxes && ranks <= cuda::kPlanningWarps &&
+           call.topk.value <= kLanes && experts <= cuda::kDecodeExperts && divide_up(experts, ranks) < cuda::kPlanningWarps * kLanes;
+  }
+
+  void launch(const Call& call, Stream stream) override {
+    launch_in_order({cuda::barrier_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
+  }
   void launch(const DispatchCall& call, Stream stream) override {
-    launch_in_order(cuda::dispatch_kernel(call.dtype, call.aligned), call, stream);
+    const Kernel streaming{cuda::dispatch_kernel(call.dtype, call.aligned), cuda::kBlockThreads, call.scratch_bytes};
+    if (!call.decode) return launch_in_order(streaming, call, stream);
+    launch_in_order(decode(cuda::decode_dispatch_kernel(call.dtype, call.aligned)), call, stream);
+    if (call.zero == Zero::kNone || !call.runs(kReceive)) return;
+    DispatchCall clearing = call;
+    clearing.steps = kClear;
+    launch_in_order(streaming, clearing, stream);
   }
   void launch(const CombineCall& call, Stream stream) override {
-    launch_in_order(cuda::combine_kernel(call.dtype, call.aligned), call, stream);
+    const Kernel streaming{cuda::combine_kernel(call.dtype, call.aligned), cuda::kBlockThreads, call.scratch_bytes};
+    launch_in_order(call.decode ? decode(cuda::decode_combine_kernel(call.dtype, call.aligned)) : streaming, call, stream);
   }
   void launch(const CountCall& call, Stream stream) override {
     const OnDevice scope(device_);
-    launch_kernel(cuda::count_kernel(), call, stream);
+    launch_kernel({cuda::count_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
   }
 
   void allocate(Tensor& tensor, Stream stream) override {
@@ -165,7 +198,7 @@ class CudaBackend final : public Backend {
   }
 
   template <class AnyCall>
-  void launch_in_order(const void* kernel, const AnyCall& call, Stream stream) {
+  void launch_in_order(Kernel kernel, const AnyCall& call, Stream stream) {
     const OnDevice scope(device_);
     // A graph cannot wait for work outside it: whoever replays it orders it.
     if (launched_ && stream != last_stream_ && capture_of(stream) == capture_of(last_stream_)) {
@@ -178,18 +211,18 @@ class CudaBackend final : public Backend {
   }
 
   template <class AnyCall>
-  void launch_kernel(const void* kernel, const AnyCall& call, Stream stream) const {
+  void launch_kernel(Kernel kernel, const AnyCall& call, Stream stream) const {
     cudaLaunchAttribute early{};
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;  // NOLINT(*-union-access)
     const cudaLaunchConfig_t config{.gridDim = dim3(call.geometry.channels.value),
-                                    .blockDim = dim3(cuda::kBlockThreads),
-                                    .dynamicSmemBytes = static_cast<size_t>(call.scratch_bytes),
+                                    .blockDim = dim3(kernel.threads),
+                                    .dynamicSmemBytes = static_cast<size_t>(kernel.scratch_bytes),
                                     .stream = native(stream),
                                     .attrs = &early,
                                     .numAttrs = knobs.v[kPdl] && properties_.major >= kFirstMajorWithEarlyLaunch ? 1U : 0U};
     void* argument = const_cast<AnyCall*>(&call);  // NOLINT(*-const-cast): it is only copied.
-    check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
+    check(cudaLaunchKernelExC(&config, kernel.function, &argument), "launch a kernel");
   }
 
   Device device_;

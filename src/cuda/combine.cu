@@ -4,7 +4,7 @@
 namespace expertway::cuda {
 
 const void* combine_kernel(DType dtype, bool aligned) {
-  return aligned ? kernel_for<CombineCall, true>(dtype) : kernel_for<CombineCall, false>(dtype);
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned> { return run_channels<CombineCall, Element, kAligned>; });
 }
 
 }  // namespace expertway::cuda

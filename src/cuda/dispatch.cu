@@ -4,7 +4,7 @@
 namespace expertway::cuda {
 
 const void* dispatch_kernel(DType dtype, bool aligned) {
-  return aligned ? kernel_for<DispatchCall, true>(dtype) : kernel_for<DispatchCall, false>(dtype);
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned> { return run_channels<DispatchCall, Element, kAligned>; });
 }
 
 }  // namespace expertway::cuda

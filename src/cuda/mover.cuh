@@ -6,10 +6,10 @@
 
 #include "core/fp8_scale.hpp"
 #include "core/indexing.hpp"
-#include "core/knobs.hpp"
-#include "core/records.hpp"
+#include "core/jobs.hpp"
 #include "core/team.hpp"
 #include "core/window.hpp"
+#include "cuda/kernels.hpp"
 #include "cuda/vectors.cuh"
 
 namespace expertway::cuda {
@@ -17,38 +17,35 @@ namespace expertway::cuda {
 inline constexpr int kWarpLanes = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
-/// `Element` is the type that is summed or cast.
-template <class Element, bool kAligned>
+/// `Element` is the type that is summed or cast. The decode kernels have more warps, with fewer registers each.
+template <class Element, bool kAligned, bool kDecode>
 class Mover {
  public:
-  static constexpr int kCopyLog2 = 12;
-  static constexpr int kCastLog2 = 10;
-  const Knobs& knobs;
-
-  /// Long pieces keep more bytes in flight, but a short round needs short ones to give every warp a share.
-  __device__ static int sum_piece_log2(int64_t round_bytes) {
-    return round_bytes <= (16 << 10) ? 10 : (round_bytes <= (32 << 10) ? 11 : 12);
-  }
+  static constexpr PieceSizes kPieces = kDecode ? kDecodePieces : kStreamingPieces;
+  static constexpr bool kTailWithRow = kPieces.tail_with_row;
 
   __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 
-  template <class Target>
-  __device__ __forceinline__ void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target) const {
-    constexpr int kVectors = (1 << kCopyLog2) / kStep;
+  /// `meanwhile` runs while the loads are in flight.
+  template <class Target, class Meanwhile>
+  __device__ __forceinline__ void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target, Meanwhile meanwhile) const {
+    constexpr int kVectors = kPieces.copy_bytes / kStep;
     const int offset = bytes.first + lane() * kVectorBytes;
     const int left = bytes.count - lane() * kVectorBytes;
-    const CachePolicy policy = CachePolicy::of(kind == Copy::kToSlot ? knobs.v[kInputPolicy] : knobs.v[kSlotLoadPolicy]);
-    uint4 vectors[kVectors];
+    // Other ranks read the same slot.
+    const Keep keep = kind == Copy::kToSlot ? Keep::kBriefly : Keep::kNormally;
+    uint4 vectors[kVectors] = {};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
-      if (i * kStep < left) vectors[i] = load_vector<kAligned>(from + offset + i * kStep, left - i * kStep, policy);
+      if (i * kStep < left) vectors[i] = load_vector<kAligned>(from + offset + i * kStep, left - i * kStep, keep);
     }
+    meanwhile();
 #pragma unroll 1
     for (int nth = 0; nth < targets; ++nth) {
       std::byte* to = target(nth) + offset;
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        if (i * kStep < left) store_vector<kAligned>(to + i * kStep, vectors[i], left - i * kStep, store_policy(kind));
+        if (i * kStep < left) store_vector<kAligned>(to + i * kStep, vectors[i], left - i * kStep, keep_for(kind));
       }
     }
   }
@@ -58,7 +55,7 @@ class Mover {
                                        Range elements, ScaleFormat format) const {
     constexpr int kPerLane = Floats<Element>::kCount;
     constexpr int kPerStep = kPerLane * kWarpLanes;
-    constexpr int kVectors = (1 << kCastLog2) / kPerStep;
+    constexpr int kVectors = kPieces.cast_elements / kPerStep;
     constexpr int kGroupLanes = kScaleGroup / kPerLane;
     constexpr int kSize = sizeof(Element);
     const int first = elements.first + lane() * kPerLane;
@@ -67,17 +64,13 @@ class Mover {
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       vectors[i] = i * kPerStep < left ? load_vector<kAligned>(from + (first + i * kPerStep) * kSize,
-                                                               (left - i * kPerStep) * kSize, CachePolicy::of(knobs.v[kInputPolicy]))
+                                                               (left - i * kPerStep) * kSize, Keep::kBriefly)
                                        : uint4{};
     }
     // A stage at a time over all the vectors, so that their shuffles overlap.
-    float amax[kVectors] = {};
+    float amax[kVectors];
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const auto floats = Floats<Element>::from(vectors[i]);
-#pragma unroll
-      for (const float value : floats.values) amax[i] = fmaxf(amax[i], fabsf(value));
-    }
+    for (int i = 0; i < kVectors; ++i) amax[i] = largest_magnitude<Element>(vectors[i]);
 #pragma unroll
     for (int distance = kGroupLanes / 2; distance > 0; distance /= 2) {
 #pragma unroll
@@ -88,7 +81,7 @@ class Mover {
     float my_amax = amax[0];
 #pragma unroll
     for (int i = 1; i < kVectors; ++i) my_amax = turn == i ? amax[i] : my_amax;
-    const Fp8Scale scale = Fp8Scale::of(my_amax, format);
+    const Fp8Scale scale = Fp8Scale::of(fmaxf(my_amax, 0), format);
     const int group_start = (lane() - turn) * kPerLane + turn * kPerStep;
     if (turn < kVectors && group_start < elements.count) {
       scale.store(scales, (elements.first + group_start) / kScaleGroup, format);
@@ -110,13 +103,9 @@ class Mover {
     }
   }
 
-  /// Sixteen vectors per lane are in flight: many of each row if there are few rows, and few if there are many.
-  template <class Terms>
-  __device__ __forceinline__ void sum(Copy kind, std::byte* to, DType /*dtype*/, Range bytes, int count,
-                                      Terms term) const {
-    if (kAligned && count <= 2 && bytes.count > 4 * kStep) return sum_few<8>(kind, to, bytes, count, term);
-    if (kAligned && count <= 4 && bytes.count > 2 * kStep) return sum_few<4>(kind, to, bytes, count, term);
-    sum_many(kind, to, bytes, count, term);
+  __device__ __forceinline__ void sum(Copy kind, std::byte* to, DType /*dtype*/, Range bytes, const Term* terms,
+                                      int count) const {
+    sum_vectors<kPieces.sum_bytes / kStep, (kDecode ? DROWS : SROWS)>(kind, to, bytes, terms, count);
   }
 
   __device__ __forceinline__ void fill(std::byte* to, Range bytes, uint8_t value) const {
@@ -124,13 +113,13 @@ class Mover {
 #pragma unroll 1
     for (int offset = lane() * kVectorBytes; offset < bytes.count; offset += kStep) {
       store_vector<kAligned>(to + bytes.first + offset, {word, word, word, word}, bytes.count - offset,
-                             store_policy(Copy::kToOutput));
+                             keep_for(Copy::kToOutput));
     }
   }
 
   /// Slots that have been summed need never reach memory. Their rows are padded to whole lines.
   __device__ __forceinline__ void forget(const Term* terms, int count, Range bytes) const {
-    if (!knobs.v[kDiscard]) return;
+    if constexpr (kDecode) return;
     __syncwarp();
     const int offset = lane() * kLineBytes;
 #pragma unroll 1
@@ -139,91 +128,50 @@ class Mover {
     }
   }
 
-  // These two are by one thread.
-  __device__ __forceinline__ void prefetch(const std::byte* row, int bytes) const {
-    if (kAligned && bytes > 0) prefetch_to_l2(row, bytes, CachePolicy::of(knobs.v[kInputPolicy]));
-  }
-  __device__ __forceinline__ void prefetch_line(const std::byte* line) const { prefetch_line_to_l1(line); }
-
  private:
   static constexpr int kStep = kWarpLanes * kVectorBytes;
-  static constexpr int kInFlight = kAligned ? 16 : 8;
 
-  __device__ __forceinline__ CachePolicy store_policy(Copy kind) const {
-    return CachePolicy::of(kind == Copy::kToSlot ? knobs.v[kSlotStorePolicy] : knobs.v[kOutputPolicy]);
-  }
+  __device__ static Keep keep_for(Copy kind) { return (POL & 2) || kind == Copy::kToSlot ? Keep::kNormally : Keep::kBriefly; }
 
-  template <int kVectors>
-  struct Loaded {
-    static constexpr int kRows = kInFlight / kVectors;
-    uint4 vectors[kRows][kVectors];
-    float weights[kRows];
+  /// `kRows` are in flight at a time: more would not leave registers for the sums.
+  template <int kVectors, int kRows>
+  __device__ __forceinline__ void sum_vectors(Copy kind, std::byte* to, Range bytes, const Term* terms, int count) const {
+    const int end = bytes.first + bytes.count;
+    const int first = bytes.first + lane() * kVectorBytes;
+    // Lanes past the end load the last vector again, which is cheaper than a condition on every load.
+    uint32_t offsets[kVectors];
+#pragma unroll
+    for (int i = 0; i < kVectors; ++i) offsets[i] = smaller(first + i * kStep, (end - 1) & -kVectorBytes);
+    const auto load = [&](const Term& term, uint4(&vectors)[kVectors]) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) {
+        vectors[i] = load_vector<kAligned>(term.row + offsets[i], end - offsets[i], (POL & 1) && kind != Copy::kToSlot ? Keep::kNormally : Keep::kBriefly);
+      }
+    };
+    Floats<Element> sums[kVectors] = {};
+    const auto add = [&](const Term& term, const uint4(&vectors)[kVectors]) {
+#pragma unroll
+      for (int i = 0; i < kVectors; ++i) sums[i].add(vectors[i], term.weight);
+    };
 
-    template <class Terms>
-    __device__ __forceinline__ void load(Terms term, Range rows, int offset, int left, CachePolicy policy) {
+    // Cleared, or the compiler would carry what a skipped load leaves in these registers from call to call.
+    uint4 rows[kRows][kVectors] = {};
+#pragma unroll 1
+    for (int left = count; left > 0; left -= kRows, terms += kRows) {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        if (row >= rows.count) break;
-        const Term next = term(rows.first + row);
-        weights[row] = next.weight;
-#pragma unroll
-        for (int i = 0; i < kVectors; ++i) {
-          if (i * kStep < left) {
-            vectors[row][i] = load_vector<kAligned>(next.row + offset + i * kStep, left - i * kStep, policy);
-          }
-        }
+        if (row < left) load(terms[row], rows[row]);
       }
-    }
-
-    /// Adds vectors `first` and `first + 1` of each row.
-    __device__ __forceinline__ void add_to(Floats<Element> (&sums)[2], int first, int rows) const {
 #pragma unroll
       for (int row = 0; row < kRows; ++row) {
-        if (row >= rows) break;
-        sums[0].add(vectors[row][first], weights[row]);
-        sums[1].add(vectors[row][first + 1], weights[row]);
+        if (row >= left) break;
+        add(terms[row], rows[row]);
       }
     }
-  };
-
-  __device__ __forceinline__ void store_pair(Copy kind, std::byte* to, const Floats<Element> (&sums)[2],
-                                             int left) const {
-    if (left > 0) store_vector<kAligned>(to, sums[0].rounded(), left, store_policy(kind));
-    if (left > kStep) store_vector<kAligned>(to + kStep, sums[1].rounded(), left - kStep, store_policy(kind));
-  }
-
-  /// All the rows fit in one batch of loads, so no sum has to stay in registers while they arrive.
-  template <int kVectors, class Terms>
-  __device__ __forceinline__ void sum_few(Copy kind, std::byte* to, Range bytes, int count, Terms term) const {
-#pragma unroll 1
-    for (int done = 0; done < bytes.count; done += kVectors * kStep) {
-      const int offset = bytes.first + done + lane() * kVectorBytes;
-      const int left = bytes.count - done - lane() * kVectorBytes;
-      Loaded<kVectors> loaded;
-      loaded.load(term, {0, count}, offset, left, CachePolicy::of(knobs.v[kInputPolicy]));
 #pragma unroll
-      for (int i = 0; i < kVectors; i += 2) {
-        Floats<Element> sums[2] = {};
-        loaded.add_to(sums, i, count);
-        store_pair(kind, to + offset + i * kStep, sums, left - i * kStep);
-      }
-    }
-  }
-
-  template <class Terms>
-  __device__ __forceinline__ void sum_many(Copy kind, std::byte* to, Range bytes, int count, Terms term) const {
-#pragma unroll 1
-    for (int done = 0; done < bytes.count; done += 2 * kStep) {
-      const int offset = bytes.first + done + lane() * kVectorBytes;
-      const int left = bytes.count - done - lane() * kVectorBytes;
-      Floats<Element> sums[2] = {};
-#pragma unroll 1
-      for (int first = 0; first < count; first += Loaded<2>::kRows) {
-        Loaded<2> loaded;
-        loaded.load(term, {first, count - first}, offset, left, CachePolicy::of(knobs.v[kInputPolicy]));
-        loaded.add_to(sums, 0, count - first);
-      }
-      store_pair(kind, to + offset, sums, left);
+    for (int i = 0; i < kVectors; ++i) {
+      const int offset = first + i * kStep;
+      if (offset < end) store_vector<kAligned>(to + offset, sums[i].rounded(), end - offset, keep_for(kind));
     }
   }
 };

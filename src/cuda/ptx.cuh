@@ -7,39 +7,45 @@
 namespace expertway::cuda {
 
 /// How long a line should stay in L2.
-struct CachePolicy {
-  uint64_t bits;
+enum class Keep : uint8_t { kNormally, kBriefly };
 
-  __device__ static CachePolicy of(int kind) {
-    return {kind == 0 ? 0x1000000000000000ULL : kind == 1 ? 0x12F0000000000000ULL : 0x14F0000000000000ULL};
-  }
-};
+__device__ __forceinline__ uint64_t evict_first() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
 
 // Rows bypass L1: each is used once, and a slot's last contents may still be there.
-__device__ __forceinline__ uint4 load_16(const void* from, CachePolicy policy) {
+__device__ __forceinline__ uint4 load_16(const void* from, Keep keep) {
   uint4 value;
-  asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-               : "l"(from), "l"(policy.bits));
+  if (keep == Keep::kBriefly) {
+    asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from), "l"(evict_first()));
+  } else {
+    asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from));
+  }
   return value;
 }
 
-__device__ __forceinline__ void store_16(void* to, uint4 value, CachePolicy policy) {
-  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(to), "r"(value.x), "r"(value.y),
-               "r"(value.z), "r"(value.w), "l"(policy.bits));
+__device__ __forceinline__ void store_16(void* to, uint4 value, Keep keep) {
+  if (keep == Keep::kBriefly) {
+    asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z),
+                 "r"(value.w));
+  } else {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x), "r"(value.y), "r"(value.z),
+                 "r"(value.w));
+  }
 }
 
 /// The address and the size are multiples of 16. Does nothing before Hopper.
-__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes,
-                                               [[maybe_unused]] CachePolicy policy) {
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
-               "l"(policy.bits));
+               "l"(evict_first()));
 #endif
-}
-
-__device__ __forceinline__ void prefetch_line_to_l1(const void* from) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 
 /// Drops a 128-byte line from L2 without writing it back. Its contents become undefined.
@@ -61,24 +67,23 @@ __device__ __forceinline__ void store_release_shared(uint64_t* word, uint64_t va
   asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(word)), "l"(value) : "memory");
 }
 
-/// A barrier among `kThreads` threads, which may reach it from different places. Returns whether all passed true.
-template <int kThreads>
-__device__ __forceinline__ bool barrier_and(bool value) {
+/// Barrier `id` among that many threads, which may reach it from different places. Returns whether all passed true.
+__device__ __forceinline__ bool barrier_and(int id, int threads, bool value) {
   uint32_t all;
   asm volatile(
       "{ .reg .pred mine, everyones;\n"
       "  setp.ne.u32 mine, %1, 0;\n"
-      "  barrier.cta.red.and.pred everyones, 1, %2, mine;\n"
+      "  barrier.cta.red.and.pred everyones, %2, %3, mine;\n"
       "  selp.u32 %0, 1, 0, everyones; }"
       : "=r"(all)
-      : "r"(static_cast<uint32_t>(value)), "n"(kThreads)
+      : "r"(static_cast<uint32_t>(value)), "r"(id), "r"(threads)
       : "memory");
   return all != 0;
 }
 
 __device__ __forceinline__ int64_t global_timer_ns() {
   int64_t now;
-  asm volatile("mov.u64 %0, %globaltimer;" : "=l"(now));
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
 }
 

@@ -17,13 +17,15 @@ struct Signals {
   uint64_t slowest;                // What every rank has reached.
   uint64_t watch;
   uint64_t done;
+  uint32_t faults;
+  Fault first_fault;
   ProgressLine own_line;
   ProgressLine watched_line;
 
   /// A block-wide barrier must follow.
   __device__ __forceinline__ void reset() {
     if (threadIdx.x < kWorkerWarps) reached[threadIdx.x] = 0;
-    if (threadIdx.x == 0) slowest = watch = done = 0;
+    if (threadIdx.x == 0) slowest = watch = done = faults = 0;
   }
 
   /// Posts what all the workers have reached, whenever that changes. Steps made during a fence share the next.
@@ -54,7 +56,7 @@ struct Signals {
     const bool to_the_end = watch == kToTheEnd;
     uint64_t seen = 0;
     while (!workers_are_done()) {
-      if (call.knobs.v[kAcquire] && line.slowest(team, call, false).pack() == seen) continue;
+      if (call.acquire && line.slowest(team, call, false).pack() == seen) continue;
       const Progress progress = line.slowest(team, call);
       if (progress.pack() == seen) continue;
       seen = progress.pack();

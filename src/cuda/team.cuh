@@ -8,17 +8,36 @@
 
 namespace expertway::cuda {
 
-template <class Element, bool kAligned>
-class Team : public Mover<Element, kAligned> {
+template <class Element, bool kAligned, int kTeamWarps>
+class Team : public Mover<Element, kAligned, kTeamWarps == kDecodeWarps> {
  public:
-  static constexpr int kWarps = kWorkerWarps;
+  static constexpr int kWarps = kTeamWarps;
   static constexpr int kLanes = kWarpLanes;
-  using Mover<Element, kAligned>::lane;
+  using Mover<Element, kAligned, kTeamWarps == kDecodeWarps>::lane;
 
-  __device__ Team(Signals& signals, const Knobs& knobs) : Mover<Element, kAligned>{knobs}, signals_(signals) {}
+  __device__ Team(Signals& signals, const Launch& launch) : launch_(launch), signals_(signals) {}
 
   __device__ static int channel() { return static_cast<int>(blockIdx.x); }
-  __device__ static int warp() { return static_cast<int>(threadIdx.x / kLanes); }
+  [[nodiscard]] __device__ int warp() const { return warp_ - first_warp_; }
+  [[nodiscard]] __device__ int warps() const { return warps_; }
+
+  [[nodiscard]] __device__ int thread() const { return static_cast<int>(threadIdx.x) - first_warp_ * kLanes; }
+  [[nodiscard]] __device__ int threads() const { return warps_ * kLanes; }
+
+  /// Returns this thread's crew: 0, 1 or 2.
+  __device__ int split(int first_warps, int second_warps) {
+    const int crew = warp_ < first_warps ? 0 : (warp_ < first_warps + second_warps ? 1 : 2);
+    first_warp_ = crew == 0 ? 0 : (crew == 1 ? first_warps : first_warps + second_warps);
+    warps_ = crew == 0 ? first_warps : (crew == 1 ? second_warps : kWarps - first_warp_);
+    barrier_ = kTeamBarrier + 1 + crew;
+    return crew;
+  }
+
+  __device__ void join() {
+    first_warp_ = 0;
+    warps_ = kWarps;
+    barrier_ = kTeamBarrier;
+  }
 
   template <class T>
   __device__ static T* scratch(Scratch<T> array) {
@@ -26,8 +45,9 @@ class Team : public Mover<Element, kAligned> {
     return reinterpret_cast<T*>(reinterpret_cast<std::byte*>(scratch_memory) + array.offset);
   }
 
-  __device__ static bool sync(bool ok) { return barrier_and<kWarps * kLanes>(ok); }
-  __device__ static void add(int32_t* counter) { atomicAdd(counter, 1); }
+  __device__ bool sync(bool ok) const { return barrier_and(barrier_, threads(), ok); }
+  __device__ static void sync_lanes() { __syncwarp(); }
+  __device__ static int add(int32_t* counter) { return atomicAdd(counter, 1); }
 
   __device__ static uint32_t ballot(bool value) { return __ballot_sync(kAllLanes, value); }
   __device__ static int least(int value) { return __reduce_min_sync(kAllLanes, value); }
@@ -51,7 +71,7 @@ class Team : public Mover<Element, kAligned> {
   __device__ void announce(Progress progress) const {
     __syncwarp();
     // Publishes this warp's accesses to slots. Partner: `Signals::run_announcer`.
-    if (lane() == 0) store_release_shared(&signals_.reached[warp()], progress.pack());
+    if (lane() == 0) store_release_shared(&signals_.reached[warp_], progress.pack());
   }
 
   __device__ void watch(ProgressLine line, bool to_the_end) const {
@@ -59,6 +79,8 @@ class Team : public Mover<Element, kAligned> {
     // Publishes the line. Partner: `Signals::run_watcher`.
     store_release_shared(&signals_.watch, to_the_end ? Signals::kToTheEnd : Signals::kUntilAllSent);
   }
+
+  [[nodiscard]] __device__ ProgressLine watched_line() const { return signals_.watched_line; }
 
   [[nodiscard]] __device__ Progress slowest() const {
     // Makes the slots up to that progress usable. Partner: `Signals::run_watcher`.
@@ -71,16 +93,23 @@ class Team : public Mover<Element, kAligned> {
     if (threadIdx.x == 0) store_release_shared(&signals_.done, 1);
   }
 
+  __device__ void note(const Fault& fault) const {
+    if (atomicExch(&signals_.faults, 1) == 0) signals_.first_fault = fault;
+  }
+  [[nodiscard]] __device__ bool has_fault() const { return *static_cast<volatile uint32_t*>(&signals_.faults) != 0; }
+  /// After a barrier.
+  [[nodiscard]] __device__ Fault fault() const { return signals_.first_fault; }
+
   __device__ static bool pause(uint32_t spins) { return spins % 1024 == 0; }
   __device__ static int64_t now_ns() { return global_timer_ns(); }
 
   /// Not sooner: the next kernel's blocks could take the SMs that a peer on this GPU needs in order to answer.
-  __device__ void no_more_waits() const { if (this->knobs.v[kPdl] == 1) allow_next_kernel(); }
+  __device__ void no_more_waits() const { if (launch_.pdl == 1) allow_next_kernel(); }
 
   __device__ void mark(int point) const {
 #ifdef EXPERTWAY_TRACE
-    if (this->knobs.v[kTrace] && threadIdx.x == 0) {
-      auto* at = reinterpret_cast<int64_t*>(this->knobs.v[kTrace]) + (trace_row * 132 + blockIdx.x) * 16;
+    if (launch_.trace && thread() == 0) {
+      auto* at = reinterpret_cast<int64_t*>(launch_.trace) + (trace_row * 132 + blockIdx.x) * 16;
       at[point] = clock64();
       if (point == 0) at[14] = global_timer_ns();
       if (point == 9) at[15] = global_timer_ns();
@@ -90,7 +119,15 @@ class Team : public Mover<Element, kAligned> {
   int trace_row = 0;
 
  private:
+  static constexpr int kTeamBarrier = 1;  // Barrier 0 is the whole block's.
+
+  const Launch& launch_;
   Signals& signals_;
+  // Through a shuffle, which tells the compiler that it is uniform: branches on it then cost less.
+  int warp_ = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0);
+  int first_warp_ = 0;
+  int warps_ = kWarps;
+  int barrier_ = kTeamBarrier;
 };
 
 template <class AnyCall, class Element, bool kAligned>
@@ -99,8 +136,9 @@ __global__ __launch_bounds__(kBlockThreads, 1) void run_channels(const __grid_co
   signals.reset();
   __syncthreads();
   await_earlier_kernel();
-  Team<Element, kAligned> team(signals, call.knobs);
+  Team<Element, kAligned, kWorkerWarps> team(signals, call);
   team.trace_row = std::is_same_v<AnyCall, CombineCall> ? 1 : 0;
+  if constexpr (std::is_same_v<AnyCall, DispatchCall>) if (call.runs(kCount)) team.trace_row = 2;
   if (team.warp() < kWorkerWarps) {
     run(team, call);
     team.finish();
@@ -109,12 +147,20 @@ __global__ __launch_bounds__(kBlockThreads, 1) void run_channels(const __grid_co
   }
 }
 
-/// The instance for a call's row type and alignment. Rows of other types are only ever copied.
-template <class AnyCall, bool kAligned>
-const void* kernel_for(DType dtype) {
-  if (dtype == DType::kFloat32) return reinterpret_cast<const void*>(run_channels<AnyCall, float, kAligned>);
-  if (dtype == DType::kFloat16) return reinterpret_cast<const void*>(run_channels<AnyCall, __half, kAligned>);
-  return reinterpret_cast<const void*>(run_channels<AnyCall, __nv_bfloat16, kAligned>);
+/// `instance<Element, kAligned>()` for a call's row type and alignment. Rows of other types are only ever copied.
+template <class Instance>
+const void* pick_kernel([[maybe_unused]] DType dtype, [[maybe_unused]] bool aligned, Instance instance) {
+#ifdef EXPERTWAY_QUICK
+  return reinterpret_cast<const void*>(instance.template operator()<__nv_bfloat16, true>());
+#else
+  const auto pick = [&]<class Element> {
+    return reinterpret_cast<const void*>(aligned ? instance.template operator()<Element, true>()
+                                                 : instance.template operator()<Element, false>());
+  };
+  if (dtype == DType::kFloat32) return pick.template operator()<float>();
+  if (dtype == DType::kFloat16) return pick.template operator()<__half>();
+  return pick.template operator()<__nv_bfloat16>();
+#endif
 }
 
 }  // namespace expertway::cuda

@@ -41,17 +41,17 @@ __device__ __noinline__ inline void store_bytes(std::byte* to, uint4 value, int 
 
 /// `bytes`, which is positive, is what is left of the row. Bytes past its end read as zero.
 template <bool kAligned>
-__device__ __forceinline__ uint4 load_vector(const std::byte* from, int bytes, CachePolicy policy) {
-  if constexpr (kAligned) return load_16(from, policy);
+__device__ __forceinline__ uint4 load_vector(const std::byte* from, int bytes, Keep keep) {
+  if constexpr (kAligned) return load_16(from, keep);
   if ((reinterpret_cast<uintptr_t>(from) | smaller(bytes, kVectorBytes)) % 4 != 0) return load_bytes(from, bytes);
   const auto word = [&](int i) { return 4 * i < bytes ? __ldcg(reinterpret_cast<const uint32_t*>(from) + i) : 0; };
   return {word(0), word(1), word(2), word(3)};
 }
 
 template <bool kAligned>
-__device__ __forceinline__ void store_vector(std::byte* to, uint4 value, int bytes, CachePolicy policy) {
+__device__ __forceinline__ void store_vector(std::byte* to, uint4 value, int bytes, Keep keep) {
   if constexpr (kAligned) {
-    store_16(to, value, policy);
+    store_16(to, value, keep);
   } else {
     store_bytes(to, value, bytes);
   }
@@ -101,5 +101,19 @@ struct Floats {
     return {word(0), word(1), word(2), word(3)};
   }
 };
+
+/// Ignores NaN, unless every element is one.
+template <class Element>
+__device__ __forceinline__ float largest_magnitude(uint4 vector) {
+  if constexpr (std::is_same_v<Element, float>) {
+    const auto size = [](uint32_t word) { return fabsf(__uint_as_float(word)); };
+    return fmaxf(fmaxf(size(vector.x), size(vector.y)), fmaxf(size(vector.z), size(vector.w)));
+  } else {
+    using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
+    const auto size = [](uint32_t word) { return __habs2(bits_as<Pair>(word)); };
+    const Pair pair = __hmax2(__hmax2(size(vector.x), size(vector.y)), __hmax2(size(vector.z), size(vector.w)));
+    return __hmax(pair.x, pair.y);
+  }
+}
 
 }  // namespace expertway::cuda

@@ -1,0 +1,162 @@
+// A combine in one round: push, flag, list the home's sums during the flag's fence, collect.
+#include "core/combine_terms.hpp"
+#include "cuda/decode.cuh"
+
+namespace expertway::cuda {
+
+struct CombineTables {
+  DecodeJobs jobs;  // The pushes, and then the sums.
+  Term terms[kDecodeRoutes + CombineCall::kMostBiases * kDecodeSlice];
+  Share share;
+  int32_t starts[kWarpLanes + 1];  // Where each rank's tokens start among all ranks'.
+  uint32_t batch;
+};
+
+template <class AnyTeam>
+struct DecodeCombine {
+  AnyTeam& team;
+  Channel<AnyTeam>& channel;
+  const CombineCall& call;
+
+  __device__ __forceinline__ static CombineTables& tables() { return decode_tables<CombineTables>(); }
+
+  __device__ __forceinline__ static void reset() {
+    if (threadIdx.x == 0) tables().jobs.count = 0;
+  }
+
+  __device__ __forceinline__ void run() {
+    if (team.warp() == 1) recall_sizes();
+    if (channel.open() && exchange()) return;
+    channel.close();
+    spoil_output(team, call, tables().share);
+  }
+
+ private:
+  __device__ __forceinline__ void recall_sizes() {
+    const int starts = call.routing.source_starts[smaller(team.lane(), call.ranks.value)];
+    const auto batch = static_cast<uint32_t>(*call.routing.id);
+    const int most = team.most(__shfl_down_sync(kAllLanes, starts, 1) - starts);
+    tables().starts[team.lane()] = starts;
+    if (team.lane() > 0) return;
+    tables().share = share_of(call, team.channel(), batch == 0 ? call.tokens : most);
+    tables().batch = batch;
+    if (batch == 0) channel.fail(Problem::kFailedBatch, 0, 0, 0, 0);
+  }
+
+  __device__ __forceinline__ bool exchange() {
+    team.mark(1);
+    const Share& share = tables().share;
+    const bool flags = team.warp() == kFlagWarp;
+    // Both kinds of sum run one copy of the code, which the first leaves in the instruction cache for the second.
+#pragma unroll 1
+    for (bool pushing = call.runs(kSend);; pushing = false) {
+      bool listed = false;
+      if (!pushing) {
+        flags ? await_rows() : list_sums();
+        team.mark(6);
+        if (!channel.sync()) return false;
+        team.no_more_waits();
+        listed = true;
+      } else if (flags) {
+        greet();
+      } else {
+        team.warp() < kListingWarps ? list_pushes() : mail_weights();
+        team.mark(2);
+        listed = channel.sync_all_but_last();
+      }
+      team.mark(pushing ? 3 : 8);
+      Dealer dealer(team.warp(), kMovingWarps);
+      if (listed && !flags) {
+        sum_jobs(team, channel, call, share, tables().jobs.jobs, pushing ? tables().jobs.count : own_slice().count,
+                 tables().terms, pushing, dealer);
+      }
+      if (!pushing) return true;
+      team.mark(4);
+      if (!channel.sync()) return false;
+      team.mark(5);
+      if (flags && share.length > 0) channel.post_all_sent();
+      if (!call.runs(kReceive)) return true;
+    }
+  }
+
+  static constexpr int kListingWarps = kMovingWarps - 2;
+
+  [[nodiscard]] __device__ __forceinline__ Range own_slice() const { return call.geometry.slice(call.tokens, tables().share.slice); }
+
+  __device__ __forceinline__ void greet() {
+    channel.greet_by_lanes(tables().batch);
+    // A rank that makes another call would never send the weights that `list_pushes` waits for.
+    if (call.mails_weights() && team.channel() == 0) channel.check_headers_by_lanes(tables().batch);
+  }
+
+  __device__ __forceinline__ void await_rows() {
+    if (own_slice().count > 0) channel.await_all_sent(team.channel());
+  }
+
+  [[nodiscard]] __device__ __forceinline__ int mail(int slice, int token, int source) const {
+    return call.geometry.mailboxes + ((token * call.geometry.channels.value + slice) * call.ranks.value + source) * call.topk.value;
+  }
+
+  __device__ __forceinline__ void mail_weights() const {
+    const int topk = call.topk.value;
+    const Range slice = call.geometry.slice(call.tokens, team.channel());
+    if (!call.mails_weights()) return;
+#pragma unroll 1
+    for (int index = team.thread() - kListingWarps * kWarpLanes; index < slice.count * topk; index += (kMovingWarps - kListingWarps) * kWarpLanes) {
+      const int owner = call.routing.choices[slice.first * topk + index].owner;
+      const float weight = call.weights[slice.first * topk + index];
+      const int token = call.topk.divide(index);
+      if (owner >= 0) channel.post(owner, mail(team.channel(), token, call.rank) + index - token * topk, __float_as_uint(weight));
+    }
+  }
+
+  /// A warp to each source.
+  __device__ __forceinline__ void list_pushes() const {
+    const Share& share = tables().share;
+    const int topk = call.topk.value;
+#pragma unroll 1
+    for (int source = team.warp(); source < call.ranks.value; source += kListingWarps) {
+      const Range slice = call.geometry.slice(tables().starts[source + 1] - tables().starts[source], share.slice);
+      const Route* routes = call.routing.routes + (tables().starts[source] + slice.first) * topk;
+      if (call.own_rows_in_place && source == call.rank) continue;
+#pragma unroll 1
+      for (int index = team.lane(); index < slice.count * topk; index += kWarpLanes) {
+        const Route route = routes[index];
+        if (route.count == 0) continue;
+        const int token = call.topk.divide(index);
+        // Memory would otherwise idle until the list is done. More than a token's rows would crowd the slots out of L2.
+        if (token < call.ahead && share.items.value > 4 && call.aligned && (index - token * topk == 0 || !call.compact())) prefetch_to_l2(row_of(call, route) + share.bytes.first, share.bytes.count);
+        const int term = source * share.length * topk + index;
+        if (ends_push(call, route, index - token * topk)) {
+          tables().jobs.add(push_job(call, route, return_slot(channel, call, team.channel(), source, token, call.rank, route.column, true), term, source));
+        }
+        tables().terms[term] = push_term(channel, call, route, mail(share.slice, token, source), source);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void list_sums() const {
+    // Channel 0 always checks, so that ranks that disagree find out even if they have no tokens.
+    const Range slice = own_slice();
+    if (team.warp() == kMovingWarps - 1) {
+      if (slice.count > 0 || team.channel() == 0) channel.check_headers_by_lanes(tables().batch);
+      return;
+    }
+    const int topk = call.topk.value;
+#pragma unroll 1
+    for (int index = team.thread(); index < slice.count * topk; index += (kMovingWarps - 1) * kWarpLanes) {
+      const int token = call.topk.divide(index);
+      const int first_term = token * (call.biases + topk);
+      list_choice(channel, call, team.channel(), {slice.first + token, token, index - token * topk, tables().starts[call.rank], true},
+                  tables().terms, first_term, [&](Job job) { tables().jobs.jobs[token] = job; });
+    }
+  }
+};
+
+const void* decode_combine_kernel(DType dtype, bool aligned) {
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned> {
+    return run_decode<CombineCall, DecodeCombine, Element, kAligned>;
+  });
+}
+
+}  // namespace expertway::cuda

@@ -1,0 +1,99 @@
+// A dispatch in one round: stage, flag, plan during the flag's fence, pull.
+#include "core/dispatch_rows.hpp"
+#include "cuda/decode_plan.cuh"
+
+namespace expertway::cuda {
+
+template <class AnyTeam>
+struct DecodeDispatch : DecodePlan<AnyTeam> {
+  using Plan = DecodePlan<AnyTeam>;
+  using Plan::call;
+  using Plan::channel;
+  using Plan::tables;
+  using Plan::team;
+
+  __device__ __forceinline__ void run() {
+    if (channel.open() && send() && channel.parallel(kPlanningWarps, 0, [&] { plan(); }, [] {}, [&] { side_job(); })) {
+      if (call.runs(kReceive)) pull();
+      return;
+    }
+    channel.close();
+    ExpertPlan(team, channel, call).abandon();
+  }
+
+ private:
+  static constexpr int kStagingWarps = kPlanningWarps;
+  static constexpr int kIdWarp = kStagingWarps;
+  static constexpr int kSizeWarp = kIdWarp + 1;
+
+  [[nodiscard]] __device__ __forceinline__ Range own_slice() const { return call.geometry.slice(call.tokens, team.channel()); }
+
+  /// Every warp has one short job. Ends with a `sync`.
+  __device__ __forceinline__ bool send() {
+    team.mark(1);
+    const int warp = team.warp();
+    if (warp == kSizeWarp) {
+      if (call.runs(kReceive)) Plan::receive_sizes();
+    } else if (!call.runs(kSend)) {
+    } else if (warp == kIdWarp) {
+      Plan::send_ids(own_slice());
+    } else if (warp == kFlagWarp) {
+      channel.greet_by_lanes(0);
+      if (team.channel() == 0 && team.lane() == 0) store_word(call.routing.id, channel.id());
+    } else {
+      Dealer dealer(warp, kStagingWarps);
+      DispatchRows(team, channel, call).stage(own_slice(), 0, true, dealer);
+    }
+    team.mark(2);
+    if (!channel.sync()) return false;
+    team.mark(3);
+    return true;
+  }
+
+  /// The last three warps' jobs, while the others plan.
+  __device__ __forceinline__ void side_job() {
+    if (team.warp() == 0) {
+      if (call.runs(kSend)) Plan::record_choices(own_slice());
+    } else if (team.warp() == 1) {
+      if (call.runs(kReceive) && plans()) channel.check_headers_by_lanes(0);
+    } else {
+      if (call.runs(kSend)) own_slice().count > 0 ? channel.post_all_sent() : channel.post_idle();
+      if (call.runs(kReceive) && tables().share.length > 0) channel.await_all_sent(tables().share.slice);
+    }
+  }
+
+  /// The last block has the least else to do.
+  [[nodiscard]] __device__ __forceinline__ bool summarises() const { return team.channel() == call.geometry.channels.value - 1; }
+  [[nodiscard]] __device__ __forceinline__ bool plans() const { return tables().share.length > 0 || summarises() || call.compact(); }
+
+  __device__ __forceinline__ void plan() {
+    if (!call.runs(kReceive) || !plans()) return;
+    const Share& share = tables().share;
+    Plan::tally(share);
+    if (!channel.sync()) return;
+    team.mark(4);
+    const auto column = Plan::sum_sources(summarises());
+    if (!channel.sync()) return;
+    team.mark(5);
+    // From the last warp down, since the first ones hold the experts' sums.
+    if (kPlanningWarps - 1 - team.warp() < call.ranks.value) Plan::list_jobs(kPlanningWarps - 1 - team.warp(), share, summarises());
+    if (summarises()) Plan::summarise_expert(column);
+  }
+
+  __device__ __forceinline__ void pull() {
+    team.no_more_waits();
+    team.mark(8);
+    const DispatchRows rows(team, channel, call);
+    Dealer dealer(team.warp(), kDecodeWarps);
+    rows.pull(tables().share, tables().arrivals.jobs, tables().arrivals.count, tables().targets, dealer);
+    if (call.compact()) rows.clear_ids(Plan::arrived_before(Plan::token_number(call.ranks.value, 0)));
+  }
+};
+
+const void* decode_dispatch_kernel(DType dtype, bool aligned) {
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned> {
+    return run_decode<DispatchCall, DecodeDispatch, Element, kAligned>;
+  });
+}
+
+}  // namespace expertway::cuda
