@@ -64,7 +64,7 @@ test-python: install-with-tests
 lint: dev-tools
 	$(python) -m ruff check
 	$(python) -m ruff format --check
-	$(python) -m mypy python/expertway compat/deep_ep compat/deep_ep_cpp
+	$(python) -m mypy python/expertway compat/deep_ep compat/deep_ep_cpp benchmarks examples/moe_layer.py
 	@clang-format --dry-run --Werror $(sources)
 	$(configure) -B $(BUILD)/lint -DEXPERTWAY_TESTS=ON -DEXPERTWAY_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	    -DPython_EXECUTABLE=$$(command -v $(python))

@@ -24,6 +24,7 @@ struct Routing {
   int64_t max_tokens = 0;  ///< No rank sent more. Zero if that is not known.
   int64_t rows = 0;        ///< Of the output; per expert, for slabs.
   bool exact = false;
+  bool weighted = false;             ///< A combine of the batch applies its weights by default.
   bool received = false;             ///< False between the halves of a split dispatch.
   std::vector<int32_t> host_counts;  ///< `counts`, if sizes are exact.
 

@@ -8,7 +8,7 @@ namespace expertway {
 enum class ErrorCode {
   kInvalidArgument,  ///< Refused before anything was sent. The exchange is still usable.
   kSystem,           ///< The operating system or the GPU driver refused something.
-  // The rest are found while a call runs. They reach every rank and end the exchange.
+  // The rest reach every rank and end the exchange.
   kTimeout,   ///< A peer did not arrive before the deadline.
   kMismatch,  ///< Ranks disagree about a call.
   kBadId,     ///< An expert id is out of range.

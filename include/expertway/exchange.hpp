@@ -44,7 +44,7 @@ struct Traffic {
 ///
 /// On a GPU, calls are asynchronous and can be captured in a graph unless they wait for exact sizes. Calls on
 /// different streams run in the order they were made, so a call's stream must last until the next call.
-/// Any thread may call. Destruction never waits for a peer.
+/// Any thread may call. Destruction waits for the GPU's queued work, but never for a peer to close.
 class Exchange {
  public:
   /// Collective. If it fails on one rank, it throws on all.
@@ -54,7 +54,7 @@ class Exchange {
   /// `topk_weights` is float32 of the same shape, or absent.
   Batch dispatch(const Tensor& x, const Tensor& topk_ids, const Tensor& topk_weights = {},
                  const DispatchOptions& options = {});
-  /// Replays a routing: sends new rows, of any type and width, into the same positions. The host never waits.
+  /// Replays a routing: sends new rows, of any type or width, into the same positions. The host never waits.
   Batch dispatch(const Tensor& x, const std::shared_ptr<const Routing>& routing, const Tensor& topk_weights = {},
                  const DispatchOptions& options = {});
   /// `y` has the rows of `batch.x`. Only the batch's routing and weights are used.
@@ -72,7 +72,7 @@ class Exchange {
 
   /// Later work on `stream` starts once every rank has reached its barrier.
   void barrier(Stream stream = nullptr);
-  /// Throws if a call that has already run failed. Every call begins with this.
+  /// Throws if a call that has already run failed. Dispatch, combine and barrier begin with this.
   void check() const;
   /// Waits for this rank's calls, then checks. Graph replays are covered if they ran on `stream`.
   void synchronize(Stream stream = nullptr);

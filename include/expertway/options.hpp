@@ -64,6 +64,7 @@ enum class Sum : uint8_t {
   kByRank,    ///< Each rank adds its experts' rows; the home adds those in rank order.
   kByColumn,  ///< The same, with ranks in the order of the last top-k column that names them.
   kAtHome,    ///< Every expert's row travels home and is added in column order: one rounding, more bytes.
+  ///< A compact row is already a rank's sum, so there this is `kByColumn`.
 };
 
 struct DispatchOptions {
@@ -81,11 +82,14 @@ struct DispatchOptions {
   // These decide the routing, so a replay takes them from its batch.
   Layout layout = Layout::kGrouped;
   int alignment = 1;
-  std::optional<bool> exact;  ///< Wait for the counts on the host. The default is to, unless a capacity is known.
+  std::optional<bool>
+      exact;  ///< Wait for the counts on the host. By default, unless `max_tokens` or `capacity` is set.
   int experts = 0;
   int64_t max_tokens = 0;
-  int64_t capacity = 0;  ///< Static rows (per expert, for slabs). The default is `out`'s, or else the worst case.
-  Tensor expert_load;    ///< int32 [local experts], increased by the counts.
+  int64_t capacity =
+      0;  ///< Static rows (per expert, for slabs). The default is `out`'s, or else the worst case; a slab
+  ///< then has room for each token once.
+  Tensor expert_load;  ///< int32 [local experts], increased by the counts.
 };
 
 struct CombineOptions {

@@ -9,7 +9,6 @@
 #include <cstring>
 #include <optional>
 
-#include "core/knobs.hpp"
 #include "core/require.hpp"
 #include "expertway/exchange.hpp"
 #include "options.hpp"
@@ -135,6 +134,7 @@ void bind_routing(nb::module_& module) {
   number("topk", &Routing::topk);
   number("alignment", &Routing::alignment);
   number("tokens", &Routing::tokens);
+  number("weighted", &Routing::weighted);
   number("rows", &Routing::rows);
   const auto tensor = [&](const char* name, Tensor Routing::* field) {
     type.def_prop_ro(name, [field](const PyRouting& self) { return to_python(*self.routing.*field); });
@@ -146,10 +146,12 @@ void bind_routing(nb::module_& module) {
   tensor("source_counts", &Routing::source_counts);
   tensor("choices", &Routing::choices);
   tensor("routes", &Routing::routes);
-  type.def_prop_ro("layout", [](const PyRouting& self) { return kLayoutNames[static_cast<size_t>(self.routing->layout)]; })
+  type.def_prop_ro("layout",
+                   [](const PyRouting& self) { return kLayoutNames[static_cast<size_t>(self.routing->layout)]; })
       .def_prop_ro("source_ends",
                    [](const PyRouting& self) {
-                     return self.routing->layout == Layout::kCompact ? to_python(self.routing->source_ends) : nb::none();
+                     return self.routing->layout == Layout::kCompact ? to_python(self.routing->source_ends)
+                                                                     : nb::none();
                    })
       .def_prop_ro("host_counts",
                    [](const PyRouting& self) {
@@ -205,16 +207,18 @@ void bind_exchange(nb::module_& module) {
       return exchange.dispatch(arguments...);
     }));
   });
-  call("send_dispatch", [](PyExchange& self, nb::handle x, nb::handle route, nb::handle weights, const nb::dict& options) {
+  call("send_dispatch", [](PyExchange& self, nb::handle x, nb::handle route, nb::handle weights,
+                           const nb::dict& options) {
     const auto send = [](Exchange& exchange, const auto&... arguments) { return exchange.send_dispatch(arguments...); };
     return PyPending<Batch>{self.dispatch(x, route, weights, options, send), self.device()};
   });
   call("combine", [](PyExchange& self, nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& options) {
     return to_python(self.combine(y, routing, weights, options, &Exchange::combine));
   });
-  call("send_combine", [](PyExchange& self, nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& options) {
-    return PyPending<Tensor>{self.combine(y, routing, weights, options, &Exchange::send_combine), self.device()};
-  });
+  call("send_combine",
+       [](PyExchange& self, nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& options) {
+         return PyPending<Tensor>{self.combine(y, routing, weights, options, &Exchange::send_combine), self.device()};
+       });
   type.def("count_routes",
            [](PyExchange& self, nb::handle topk_ids, int experts) {
              const Tensor ids = from_python(topk_ids, "topk_ids", Strides::kContiguous);
@@ -261,5 +265,4 @@ NB_MODULE(_native, module) {
   module.def("built_with_cuda", expertway::built_with_cuda);
   module.def("expert_range", expertway::expert_range, "experts"_a, "ranks"_a, "rank"_a);
   module.def("window_bytes_for", expertway::window_bytes_for, "ranks"_a, "tokens"_a, "row_bytes"_a, "topk"_a);
-  module.def("knob", [](int index, int64_t value) { return std::exchange(expertway::knobs.v[index], value); });
 }

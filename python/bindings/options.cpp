@@ -51,7 +51,8 @@ class Keyword {
   bool choice(std::string_view name, Enum& field, Names names) const {
     return take(name, field, [&] {
       auto found = find(names, value_);
-      if (found == names.end()) found = find(names, nb::str(value_).attr("strip")().attr("lower")().attr("replace")("-", "_"));
+      if (found == names.end())
+        found = find(names, nb::str(value_).attr("strip")().attr("lower")().attr("replace")("-", "_"));
       if (found == names.end()) refuse(fmt::format("one of '{}'", fmt::join(names, "', '")));
       return static_cast<Enum>(found - names.begin());
     });
@@ -99,22 +100,17 @@ DispatchOptions dispatch_options(const nb::dict& keywords, Device device) {
   DispatchOptions options;
   for (const auto [key, value] : keywords) {
     const Keyword is(key, value);
-    const bool known = is.tensor("scales", options.scales, Strides::kKeep) ||
-                       is.choice("quantize", options.quantize, kQuantizeNames) ||
-                       is.choice("scale_format", options.scale_format, kScaleFormatNames) ||
-                       is.flag("column_major_scales", options.column_major_scales) ||
-                       is.choice("zero", options.zero, kZeroNames) ||
-                       is.flag("foreign_weights", options.foreign_weights) ||
-                       is.tensor("out", options.out, Strides::kKeep) ||
-                       is.tensor("out_scales", options.out_scales, Strides::kKeep) ||
-                       is.integer("sms", options.sms) ||
-                       is.choice("layout", options.layout, kLayoutNames) ||
-                       is.integer("alignment", options.alignment) ||
-                       is.flag("exact", options.exact) ||
-                       is.integer("experts", options.experts) ||
-                       is.integer("max_tokens", options.max_tokens) ||
-                       is.integer("capacity", options.capacity) ||
-                       is.tensor("expert_load", options.expert_load, Strides::kKeep);
+    const bool known =
+        is.tensor("scales", options.scales, Strides::kKeep) ||
+        is.choice("quantize", options.quantize, kQuantizeNames) ||
+        is.choice("scale_format", options.scale_format, kScaleFormatNames) ||
+        is.flag("column_major_scales", options.column_major_scales) || is.choice("zero", options.zero, kZeroNames) ||
+        is.flag("foreign_weights", options.foreign_weights) || is.tensor("out", options.out, Strides::kKeep) ||
+        is.tensor("out_scales", options.out_scales, Strides::kKeep) || is.integer("sms", options.sms) ||
+        is.choice("layout", options.layout, kLayoutNames) || is.integer("alignment", options.alignment) ||
+        is.flag("exact", options.exact) || is.integer("experts", options.experts) ||
+        is.integer("max_tokens", options.max_tokens) || is.integer("capacity", options.capacity) ||
+        is.tensor("expert_load", options.expert_load, Strides::kKeep);
     if (!known) is.unknown("dispatch");
   }
   options.stream = current_stream(device);
@@ -125,15 +121,11 @@ CombineOptions combine_options(const nb::dict& keywords, Device device) {
   CombineOptions options;
   for (const auto [key, value] : keywords) {
     const Keyword is(key, value);
-    const bool known = is.flag("weighted", options.weighted) ||
-                       is.floats("topk_weights", options.topk_weights) ||
-                       is.choice("sum", options.sum, kSumNames) ||
-                       is.biases("bias", options.bias) ||
-                       is.tensor("out", options.out, Strides::kKeep) ||
-                       is.floats("values", options.values) ||
+    const bool known = is.flag("weighted", options.weighted) || is.floats("topk_weights", options.topk_weights) ||
+                       is.choice("sum", options.sum, kSumNames) || is.biases("bias", options.bias) ||
+                       is.tensor("out", options.out, Strides::kKeep) || is.floats("values", options.values) ||
                        is.tensor("out_values", options.out_values, Strides::kKeep) ||
-                       is.flag("add_values", options.add_values) ||
-                       is.integer("sms", options.sms);
+                       is.flag("add_values", options.add_values) || is.integer("sms", options.sms);
     if (!known) is.unknown("combine");
   }
   options.stream = current_stream(device);

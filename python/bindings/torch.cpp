@@ -58,7 +58,9 @@ nb::object checked(PyObject* result) {
 }
 
 nb::object attribute(nb::handle object, nb::handle name) { return checked(PyObject_GetAttr(object.ptr(), name.ptr())); }
-nb::object call(nb::handle object, nb::handle name) { return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr())); }
+nb::object call(nb::handle object, nb::handle name) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+}
 
 nb::object tuple_of(const std::array<int64_t, Tensor::kMaxDims>& values, int dims) {
   nb::object tuple = checked(PyTuple_New(dims));
@@ -122,7 +124,8 @@ Tensor from_python(nb::handle tensor, std::string_view name, Strides strides) {
 
 Tensor floats_from_python(nb::handle tensor, std::string_view name) {
   Tensor view = from_python(tensor, name, Strides::kContiguous);
-  const bool converts = view.dtype == DType::kBFloat16 || view.dtype == DType::kFloat16 || view.dtype == DType::kFloat64;
+  const bool converts =
+      view.dtype == DType::kBFloat16 || view.dtype == DType::kFloat16 || view.dtype == DType::kFloat64;
   return converts ? from_python(tensor.attr("float")(), name, Strides::kContiguous) : view;
 }
 

@@ -77,6 +77,17 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
 
 
+def _without_weights(routing: Routing, options: CombineOptions) -> Routing:
+    """A routing holds no weights, so a sum that would have used its batch's must not go ahead without them."""
+    undecided = options.get("weighted") is None and options.get("topk_weights") is None
+    if undecided and isinstance(routing, Routing) and routing.weighted:
+        raise InvalidArgumentError(
+            "the dispatch had topk_weights, which its routing does not keep; "
+            "pass the batch, or give topk_weights, or say weighted=False"
+        )
+    return routing
+
+
 class Exchange:
     """Moves tokens to their experts and back. Every rank makes the same calls in the same order.
 
@@ -87,7 +98,7 @@ class Exchange:
         topk: Calls are checked against it. None accepts any.
         hidden: Likewise.
         max_tokens: Per rank. Sizes static outputs; None makes exact sizes the default.
-        device: The current GPU if there is one, and otherwise the CPU.
+        device: The current GPU if there is one and the kernels were built, and otherwise the CPU.
         sms: The SMs that a call may use, or threads on the CPU.
         timeout: Seconds that any wait for a peer may last.
         window_bytes: The memory that this rank shares with its peers.
@@ -142,8 +153,8 @@ class Exchange:
     ) -> Batch:
         """Sends each row of `x` [tokens, hidden] to the experts in `topk_ids` [tokens, topk]; -1 chooses nothing.
 
-        Given a batch or its routing in place of the ids, it replays that routing: the rows, of any type and width,
-        land in the same positions, and the host never waits.
+        Given a batch or its routing in place of the ids, it replays that routing: the rows, of any type (and any
+        width, unless `hidden` is fixed), land in the same positions, and the host never waits.
         """
         route = topk_ids.routing if isinstance(topk_ids, Batch) else topk_ids
         return Batch._make(self._native.dispatch(x, route, topk_weights, options))
@@ -152,7 +163,7 @@ class Exchange:
         """Brings the experts' rows `y` home and sums each token's, weighted if the batch has weights."""
         if isinstance(batch, Batch):
             return self._native.combine(y, batch.routing, batch.weights, options)
-        return self._native.combine(y, batch, None, options)
+        return self._native.combine(y, _without_weights(batch, options), None, options)
 
     def send_dispatch(
         self,
@@ -167,7 +178,9 @@ class Exchange:
 
     def send_combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Pending[Tensor]:
         """The send half of `combine`. The bias is read by the receive half."""
-        routing, weights = (batch.routing, batch.weights) if isinstance(batch, Batch) else (batch, None)
+        routing, weights = (
+            (batch.routing, batch.weights) if isinstance(batch, Batch) else (_without_weights(batch, options), None)
+        )
         return Pending(self._native.send_combine(y, routing, weights, options), lambda out: out)
 
     def count_routes(self, topk_ids: Tensor, experts: int | None = None) -> RouteCounts:
@@ -179,7 +192,7 @@ class Exchange:
         self._native.barrier()
 
     def check(self) -> None:
-        """Raises if a call that has already run failed. Every call begins with this."""
+        """Raises if a call that has already run failed. Dispatch, combine and barrier begin with this."""
         self._native.check()
 
     def synchronize(self) -> None:
@@ -188,14 +201,16 @@ class Exchange:
 
     def local_experts(self, rank: int | None = None, experts: int | None = None) -> range:
         """The experts of a rank, by default this one. Where they do not divide evenly, lower ranks hold one more."""
-        return range(*_native.expert_range(experts or self.experts or 0, self.size, self.rank if rank is None else rank))
+        return range(
+            *_native.expert_range(experts or self.experts or 0, self.size, self.rank if rank is None else rank)
+        )
 
     def traffic(self) -> list[Traffic]:
         """One entry per rank. Needs `count_traffic`, and waits for this rank's calls."""
         return [Traffic(*entry) for entry in self._native.traffic()]
 
     def close(self) -> None:
-        """Frees the window once this rank's calls have run. It never waits for a peer to close. Batches stay valid."""
+        """Frees the window once this rank's calls have run and no `Pending` is left. Batches stay valid."""
         self._native.close()
 
     def __enter__(self) -> Self:

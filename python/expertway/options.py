@@ -31,7 +31,7 @@ class DispatchOptions(TypedDict, total=False):
     experts: int | None
     max_tokens: int | None
     capacity: int | None
-    """Static rows (per expert, for slabs). The default is `out`'s, or else the worst case."""
+    """Static rows (per expert, for slabs). The default is `out`'s, or else the worst case without repeated ids."""
     expert_load: Tensor | None
     """int32 [local experts], increased by the counts."""
 

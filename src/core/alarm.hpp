@@ -7,7 +7,9 @@
 
 namespace expertway {
 
-EXPERTWAY_SHARED bool claim_failure(const Call& call) { return fetch_add(&call.control(call.rank)->failed_channels, 1) == 0; }
+EXPERTWAY_SHARED bool claim_failure(const Call& call) {
+  return fetch_add(&call.control(call.rank)->failed_channels, 1) == 0;
+}
 
 EXPERTWAY_SHARED void tell_host(const Call& call, const Failure& failure) {
   call.report->failure = failure;

@@ -50,7 +50,8 @@ const Argument& Argument::shape(std::string_view meaning, std::initializer_list<
   const auto fits = [](int64_t wanted, int64_t size) { return wanted == kAny || wanted == size; };
   if (std::ranges::equal(expected, std::span(tensor_.shape).first(tensor_.dims), fits)) return *this;
   std::vector<std::string> sizes(expected.size());
-  std::ranges::transform(expected, sizes.begin(), [](int64_t size) { return size == kAny ? "any" : std::to_string(size); });
+  std::ranges::transform(expected, sizes.begin(),
+                         [](int64_t size) { return size == kAny ? "any" : std::to_string(size); });
   raise(ErrorCode::kInvalidArgument, "{} has shape {}; expected {} = [{}]", name_, list(tensor_.shape, tensor_.dims),
         meaning, fmt::join(sizes, ", "));
 }

@@ -20,8 +20,12 @@ struct Capabilities {
   PieceSizes streaming_pieces;
   PieceSizes decode_pieces;
 
-  [[nodiscard]] int channel_round_bytes(int channels) const { return smaller(round_bytes / channels, most_channel_round_bytes); }
-  [[nodiscard]] const PieceSizes& pieces(const RoutedCall& call) const { return call.decode ? decode_pieces : streaming_pieces; }
+  [[nodiscard]] int channel_round_bytes(int channels) const {
+    return smaller(round_bytes / channels, most_channel_round_bytes);
+  }
+  [[nodiscard]] const PieceSizes& pieces(const RoutedCall& call) const {
+    return call.decode ? decode_pieces : streaming_pieces;
+  }
 };
 
 class Backend {

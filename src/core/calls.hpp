@@ -6,7 +6,6 @@
 
 #include "core/geometry.hpp"
 #include "core/jobs.hpp"
-#include "core/knobs.hpp"
 #include "core/records.hpp"
 #include "core/window.hpp"
 
@@ -25,8 +24,6 @@ struct Launch {
   Divisor ranks{};
   Divisor topk{};
   int scratch_bytes = 0;
-  int64_t trace = 0;
-  int8_t ahead = 0, discard = 0, pdl = 0, acquire = 0, parts = 0, dahead = 0, kb = 0, kc = 0;
 
   template <class T>
   void reserve(Scratch<T>& array, int elements) {
@@ -51,8 +48,8 @@ struct Call : Launch {
   WindowLayout window;
   int rank = 0;
   int steps = 0;
-  int age = 0;         // Calls begun since this one.
-  int unfinished = 0;  // Calls begun, this one included, from the oldest that is unfinished.
+  int age = 0;          // Calls begun since this one.
+  int unfinished = 0;   // Calls begun, this one included, from the oldest that is unfinished.
   uint64_t serial = 0;  // The host's name for the call.
   uint64_t first_call = 0;
   int64_t timeout_ns = 0;
@@ -60,6 +57,7 @@ struct Call : Launch {
   bool count_traffic = false;
   uint32_t fields[kFieldCount] = {};  // NOLINT(*-avoid-c-arrays): std::array's members are host functions.
 
+  [[nodiscard]] int budget() const { return static_cast<int>(fields[kBudget]); }
   [[nodiscard]] EXPERTWAY_SHARED bool runs(Step step) const { return (steps & step) != 0; }
   [[nodiscard]] EXPERTWAY_SHARED Control* control(int peer) const {
     return reinterpret_cast<Control*>(windows + peer * window_stride);
@@ -70,11 +68,11 @@ struct RoutedCall : Call {
   RoutingView routing{};
   int tokens = 0;
   Layout layout = Layout::kGrouped;
-  DType dtype = DType::kUInt8;  // Of the input rows.
-  int row_bytes = 0;            // On the link.
-  int tail_offset = 0;          // Of the words that travel in a slot beside the row.
-  bool decode = false;          // The GPU's single-round kernels run it.
-  bool aligned = false;         // Every row starts and ends on a multiple of 16 bytes.
+  DType dtype = DType::kUInt8;          // Of the input rows.
+  int row_bytes = 0;                    // On the link.
+  int tail_offset = 0;                  // Of the words that travel in a slot beside the row.
+  bool decode = false;                  // The GPU's single-round kernels run it.
+  bool aligned = false;                 // Every row starts and ends on a multiple of 16 bytes.
   Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
   Scratch<Share> share;
   Scratch<Source> sources;
@@ -146,7 +144,7 @@ struct DispatchCall : RoutedCall {
   bool foreign_weights = false;
   Zero zero = Zero::kNone;
   bool clears = false;  // Empty rows need zeros, or ids of -1.
-  bool large = false;  // The output will not stay in a CPU's cache.
+  bool large = false;   // The output will not stay in a CPU's cache.
 
   Scratch<Target> targets;
   Scratch<int32_t> source_tokens;

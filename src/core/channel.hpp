@@ -51,7 +51,8 @@ class Channel {
       Control* control = call_.control(call_.rank);
       const int channels = call_.geometry.channels.value;
       EXPERTWAY_NO_UNROLL
-      for (int copy = team_.channel() + team_.thread() * channels; copy < kMaxChannels; copy += team_.threads() * channels) {
+      for (int copy = team_.channel() + team_.thread() * channels; copy < kMaxChannels;
+           copy += team_.threads() * channels) {
         control->started[copy] = opening().started;
       }
     }
@@ -98,9 +99,7 @@ class Channel {
   /// Names this call in the batch that it makes. Never zero.
   [[nodiscard]] EXPERTWAY_SHARED uint32_t id() const { return opening().id; }
 
-  [[nodiscard]] EXPERTWAY_SHARED std::byte* slots(int rank) const {
-    return lane(rank) + call_.window.tagged_bytes();
-  }
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* slots(int rank) const { return lane(rank) + call_.window.tagged_bytes(); }
 
   EXPERTWAY_SHARED void post(int peer, int index, uint64_t payload) const {
     store_word(word(peer, index), opening().tag.seal(payload));
@@ -162,7 +161,8 @@ class Channel {
   }
 
   EXPERTWAY_SHARED void count_traffic(int peer, TrafficKind kind, int bytes) const {
-    if (call_.count_traffic) [[unlikely]] fetch_add(&call_.control(call_.rank)->traffic[peer][kind], bytes);
+    if (call_.count_traffic) [[unlikely]]
+      fetch_add(&call_.control(call_.rank)->traffic[peer][kind], bytes);
   }
 
  private:
@@ -198,8 +198,8 @@ class Channel {
 
     const uint64_t number = call_.first_call + started - 1 - call_.age;
     if (team_.lane() == 0) {
-      opening() = {call_.window.lane_offset(number), Tag(number), static_cast<uint32_t>(number % (1U << 31U)) + 1, started,
-                   announced};
+      opening() = {call_.window.lane_offset(number), Tag(number), static_cast<uint32_t>(number % (1U << 31U)) + 1,
+                   started, announced};
       team_.connect(line(team_.channel()));
     }
     if (!call_.runs(kSend)) return;
@@ -257,11 +257,13 @@ class Channel {
   /// The only loop that waits. It ends when `ready`, when any thread or rank has failed, or at the deadline.
   template <class Ready>
   EXPERTWAY_SHARED bool wait(Phase phase, int peer, Ready ready, int goal = 0) {
-    if (ready()) [[likely]] return ok_;
+    if (ready()) [[likely]]
+      return ok_;
     int64_t deadline = 0;
     EXPERTWAY_NO_UNROLL
     for (uint32_t spins = 1; ok_ && !ready(); ++spins) {
-      if (!team_.pause(spins)) [[likely]] continue;
+      if (!team_.pause(spins)) [[likely]]
+        continue;
       const int64_t now = team_.now_ns();
       if (deadline == 0) deadline = now + call_.timeout_ns;
       if (team_.has_fault() || load_word(&call_.control(call_.rank)->alarm) != 0) ok_ = false;
@@ -275,7 +277,8 @@ class Channel {
     bool wiped = false;
     EXPERTWAY_NO_UNROLL
     for (uint64_t number = call_.first_call + announced; number != call_.first_call + finished; ++number) {
-      if (!Tag::wipe_after(number)) [[likely]] continue;
+      if (!Tag::wipe_after(number)) [[likely]]
+        continue;
       auto* words = reinterpret_cast<uint64_t*>(call_.windows + call_.rank * call_.window_stride +
                                                 call_.window.lane_offset(number));
       each(team_, call_.window.tagged_words, [&](int index) { store_word(words + index, 0); });

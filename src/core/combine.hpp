@@ -13,13 +13,12 @@ class Combine {
       : team_(team), channel_(channel), call_(call), segment_(team, call), jobs_(team, channel, call) {}
 
   EXPERTWAY_SHARED void run() {
-    team_.mark(0);
     if (team_.warp() == Team::kWarps / 2) segment_.recall(channel_);
     segment_.clear(call_.arrivals);
     segment_.clear(call_.sums);
     if (channel_.open() && plan()) exchange();
-    team_.mark(9);
-    if (!channel_.close()) spoil_output(team_, call_, batch() == 0 ? share_of(call_, team_.channel(), call_.tokens) : segment_.share());
+    if (!channel_.close())
+      spoil_output(team_, call_, batch() == 0 ? share_of(call_, team_.channel(), call_.tokens) : segment_.share());
   }
 
  private:
@@ -33,25 +32,21 @@ class Combine {
   }
 
   EXPERTWAY_SHARED bool plan() {
-    team_.mark(1);
     const auto mail = [&] {
       if (call_.mails_weights() && call_.runs(kSend)) {
         const int segments = call_.geometry.segments(segment_.share().length);
         EXPERTWAY_NO_UNROLL
         for (int number = 0; number < smaller(2, segments); ++number) jobs_.mail_weights(number);
       }
-      team_.mark(2);
     };
     const auto greet = [&] {
       channel_.greet(batch());
       if (team_.thread() == 0 && segment_.share().length > 0) channel_.watch(team_.channel(), false);
       // A rank that makes another call would never send the weights that the third crew waits for.
       if (call_.mails_weights() && call_.runs(kSend) && team_.channel() == 0) channel_.check_headers(batch(), nullptr);
-      team_.mark(4);
     };
     const auto list = [&] {
       if (pushes()) jobs_.list_pushes(0);
-      team_.mark(3);
     };
     if (!channel_.parallel(kGreetingWarps, kGreetingWarps, mail, greet, list)) return false;
     if (call_.mails_weights() && pushes()) segment_.recycle_mail(channel_, 0);
@@ -65,8 +60,8 @@ class Combine {
     if (share.length == 0 && team_.channel() != 0) return;
     // This runs while the first rows' fence is under way.
     const auto prepare = [&] {
-      team_.mark(6);
-      return channel_.parallel(kGreetingWarps, 0, [&] { channel_.check_headers(batch(), nullptr); }, [] {}, [&] { jobs_.list_sums(0); team_.mark(7); });
+      return channel_.parallel(
+          kGreetingWarps, 0, [&] { channel_.check_headers(batch(), nullptr); }, [] {}, [&] { jobs_.list_sums(0); });
     };
     Dealer dealer(team_.warp(), Team::kWarps);
     const auto move = [&](bool sending, int round) {
@@ -74,7 +69,6 @@ class Combine {
         return false;
       }
       if (call_.has_tails() && !move_tails(sending, round)) return false;
-      team_.mark(sending ? 5 : 8);
       const JobList& list = sending ? call_.arrivals : call_.sums;
       sum_jobs(team_, channel_, call_, share, segment_.jobs(list, round), segment_.job_count(list, round),
                team_.scratch(call_.terms), sending, dealer);

@@ -43,8 +43,9 @@ class CombineJobs {
     const int first = own_slice().first;
     const int first_record = segment_.source(call_.rank).first_record - first;
     each_own_choice(segment_.tokens(number), [&](int token, int column, int /*index*/) {
-      list_choice(channel_, call_, team_.channel(), {first + token, token, column, first_record, segment_.share().whole},
-                  team_.scratch(call_.terms), first_term(token), [&](Job job) { segment_.add(call_.sums, token, job); });
+      list_choice(channel_, call_, team_.channel(),
+                  {first + token, token, column, first_record, segment_.share().whole}, team_.scratch(call_.terms),
+                  first_term(token), [&](Job job) { segment_.add(call_.sums, token, job); });
     });
   }
 

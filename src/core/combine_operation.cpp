@@ -81,7 +81,10 @@ class CombineOperation final : public Operation<Tensor> {
   }
 
   void check_per_choice(std::string_view name, const Tensor& tensor) const {
-    argument(name, tensor).dtype({DType::kFloat32}).shape("[tokens, topk]", {routing_->tokens, routing_->topk}).contiguous();
+    argument(name, tensor)
+        .dtype({DType::kFloat32})
+        .shape("[tokens, topk]", {routing_->tokens, routing_->topk})
+        .contiguous();
   }
 
   void read_weights() {
@@ -137,23 +140,25 @@ class CombineOperation final : public Operation<Tensor> {
     const int tail_words = call_.has_tails() ? topk + 1 : 0;
     // The tail has lines of its own, because a row's are discarded once they have been summed.
     call_.tail_offset = round_up(call_.row_bytes, kLineBytes);
-    call_.geometry = plan_geometry(call_.window, {.ranks = ranks,
-                                                  .budget = static_cast<int>(call_.fields[kBudget]),
-                                                  .topk = topk,
-                                                  .count_words = 0,
-                                                  .slot_bytes = call_.tail_offset + 4 * tail_words,
-                                                  .slots_per_token = call_.at_home() ? topk : std::min(ranks, topk),
-                                                  .round_bytes = knobs.v[kCombineRound] ? int(knobs.v[kCombineRound]) : engine().capabilities().channel_round_bytes(call_.fields[kBudget])});
+    call_.geometry =
+        plan_geometry(call_.window, {.ranks = ranks,
+                                     .budget = call_.budget(),
+                                     .topk = topk,
+                                     .count_words = 0,
+                                     .slot_bytes = call_.tail_offset + 4 * tail_words,
+                                     .slots_per_token = call_.at_home() ? topk : std::min(ranks, topk),
+                                     .round_bytes = engine().capabilities().channel_round_bytes(call_.budget())});
     follow_routing(call_, *routing_);
     call_.slot_per_rank = !call_.at_home() && ranks <= topk;
-    call_.decode = !knobs.v[11] && !call_.has_tails() && engine().backend().decodes(call_, routing_->experts, routing_->max_tokens);
+    call_.decode = !call_.has_tails() && engine().backend().decodes(call_, routing_->experts, routing_->max_tokens);
     const int segment = call_.geometry.segment();
     call_.reserve_jobs(call_.arrivals, ranks * (call_.at_home() ? topk : 1));
     call_.reserve_jobs(call_.sums, 1);
     call_.first_sum_term = segment * ranks * topk;
     call_.reserve(call_.terms, call_.first_sum_term + segment * (call_.biases + topk));
     for (int parts_log2 = 0; parts_log2 <= Share::kMostPartsLog2; ++parts_log2) {
-      call_.cuts[parts_log2] = plan_cut(call_.row_bytes, parts_log2, engine().capabilities().pieces(call_).sum_bytes, false);
+      call_.cuts[parts_log2] =
+          plan_cut(call_.row_bytes, parts_log2, engine().capabilities().pieces(call_).sum_bytes, false);
     }
     engine().require_scratch(call_, routing_->experts);
   }

@@ -19,7 +19,8 @@ class CombineTails {
       if (routes->count == 0 || (entry.nth >= routes->count && !call_.compact())) return;
       const Route route = routes[call_.compact() ? 0 : entry.nth];
       const int last = call_.at_home() ? route.column : routes[routes->count - 1].column;
-      auto* tail = reinterpret_cast<float*>(jobs_.slot(entry.source, entry.token, call_.rank, last) + call_.tail_offset);
+      auto* tail =
+          reinterpret_cast<float*>(jobs_.slot(entry.source, entry.token, call_.rank, last) + call_.tail_offset);
       if (values && call_.compact()) tail[entry.nth] = call_.values[int64_t{route.row} * topk + entry.nth];
       if (values && !call_.compact()) tail[route.column] = call_.values[route.row];
       if (call_.returns_weights()) tail[topk] = call_.weights[route.row];
@@ -48,7 +49,8 @@ class CombineTails {
   [[nodiscard]] EXPERTWAY_SHARED float value_of(int token, int column, const Choice& choice) const {
     if (!call_.add_values) {
       if (choice.owner < 0) return 0;
-      const std::byte* slot = jobs_.slot(call_.rank, token, choice.owner, call_.at_home() ? column : choice.order.last_column);
+      const std::byte* slot =
+          jobs_.slot(call_.rank, token, choice.owner, call_.at_home() ? column : choice.order.last_column);
       return tail_of({slot, 1, 1})[column];
     }
     float sum = 0;

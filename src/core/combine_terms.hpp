@@ -8,10 +8,11 @@ namespace expertway {
 
 /// Where `owner` returns a token's row. There is a slot per rank if those are few, and otherwise per column.
 template <class Team>
-EXPERTWAY_SHARED std::byte* return_slot(const Channel<Team>& channel, const CombineCall& call, int channel_index, int home,
-                                        int token, int owner, int column, bool whole) {
+EXPERTWAY_SHARED std::byte* return_slot(const Channel<Team>& channel, const CombineCall& call, int channel_index,
+                                        int home, int token, int owner, int column, bool whole) {
   const int index = call.slot_per_rank ? owner : column;
-  return channel.slots(home) + call.geometry.slots_offset(channel_index, token, whole) + index * call.geometry.slot_bytes;
+  return channel.slots(home) + call.geometry.slots_offset(channel_index, token, whole) +
+         index * call.geometry.slot_bytes;
 }
 
 EXPERTWAY_SHARED const std::byte* row_of(const CombineCall& call, Route route) {
@@ -56,8 +57,8 @@ struct OwnChoice {
 /// A choice gives a term if rows are summed at home, or if it is the last that names its rank. A token's first also
 /// lists its biases, and calls `add(job)`.
 template <class Team, class Add>
-EXPERTWAY_SHARED void list_choice(const Channel<Team>& channel, const CombineCall& call, int channel_index, OwnChoice own,
-                                  Term* terms, int first_term, Add add) {
+EXPERTWAY_SHARED void list_choice(const Channel<Team>& channel, const CombineCall& call, int channel_index,
+                                  OwnChoice own, Term* terms, int first_term, Add add) {
   const int index = own.token * call.topk.value + own.column;
   const Choice choice = call.routing.choices[index];
   if (own.column == 0) {
@@ -69,7 +70,8 @@ EXPERTWAY_SHARED void list_choice(const Channel<Team>& channel, const CombineCal
     add(Job{call.out + own.token * call.out_stride, first_term, static_cast<int16_t>(count), 0});
   }
   if (choice.owner < 0 || (!call.at_home() && choice.order.last_column != own.column)) return;
-  Term term{return_slot(channel, call, channel_index, call.rank, own.in_slice, choice.owner, own.column, own.whole), 1, 1};
+  Term term{return_slot(channel, call, channel_index, call.rank, own.in_slice, choice.owner, own.column, own.whole), 1,
+            1};
   if (call.own_rows_in_place && choice.owner == call.rank) {
     const int64_t record = int64_t{own.first_record + own.token} * call.topk.value + choice.order.nth;
     term = {row_of(call, call.routing.routes[record]), 1, 0};
@@ -86,7 +88,7 @@ EXPERTWAY_SHARED void sum_jobs(Team& team, const Channel<Team>& channel, const C
   const auto move = [&](Job job, Range bytes, bool /*last*/) {
     if (bytes.count == 0) return;
     team.sum(kind, job.row, call.dtype, bytes, terms + job.first, job.count);
-    if (!pushing && !share.whole && call.discard) team.forget(terms + job.first, job.count, bytes);
+    if (!pushing && !share.whole) team.forget(terms + job.first, job.count, bytes);
     if (pushing && team.lane() == 0) channel.count_traffic(job.peer, kCombineTraffic, bytes.count);
   };
   work_on(share, jobs, count, dealer, move);

@@ -23,7 +23,6 @@ class Dispatch {
   EXPERTWAY_SHARED void run() {
     if (call_.steps == kClear) return clear_after_decode();
     exchange();
-    team_.mark(9);
     if (!channel_.close() && !call_.replay) experts_.abandon();
   }
 
@@ -32,7 +31,6 @@ class Dispatch {
 
   EXPERTWAY_SHARED void exchange() {
     const Geometry& geometry = call_.geometry;
-    team_.mark(0);
     const int own_rounds = geometry.rounds(geometry.slice(call_.tokens, team_.channel()).count);
     Rounds rounds(team_, channel_, call_, own_rounds, geometry.holds(call_.tokens));
     const int early = call_.runs(kSend) ? rounds.due() : 0;
@@ -40,7 +38,6 @@ class Dispatch {
     if (Team::kWarps > 1 && early > 0 && team_.warp() >= stagers) rounds.sent_early(early);
     prepare();
     if (!channel_.open()) return;
-    team_.mark(1);
 
     // The plan is made while the first rows are staged and their fence is under way.
     const auto stage_first = [&] {
@@ -51,11 +48,9 @@ class Dispatch {
         stage(round, dealer);
         rounds.sent_early(round + 1);
       }
-      team_.mark(2);
     };
     const auto plan_at_home = [&] {
       if (call_.runs(kSend) && !call_.replay) home_.send();
-      team_.mark(10);
     };
     const int home_warps = call_.runs(kSend) && !call_.replay ? Team::kWarps - stagers - kPlanningWarps : 0;
     if (!channel_.parallel(stagers, home_warps, stage_first, plan_at_home, [&] { plan_here(); })) return;
@@ -71,9 +66,8 @@ class Dispatch {
         return true;
       }
       if (round > 0 && geometry.within_segment(round) == 0 && !next_segment(geometry.segment_of(round))) return false;
-      team_.mark(8);
       rows_.pull(share, segment_.jobs(call_.arrivals, round), segment_.job_count(call_.arrivals, round),
- team_.scratch(call_.targets), dealer);
+                 team_.scratch(call_.targets), dealer);
       return true;
     };
     if (!rounds.run(geometry.rounds(share.length), !share.whole || reuses_mail, [] { return true; }, move)) return;
@@ -108,7 +102,6 @@ class Dispatch {
     if (!call_.runs(kReceive) && !(call_.runs(kCount) && summarises)) return;
     if (call_.replay) channel_.check_headers(batch, nullptr);
     if (!(call_.replay ? channel_.sync() : experts_.receive_sizes())) return;
-    team_.mark(5);
     const Share& share = segment_.share();
     if (share.length == 0 && !summarises && !call_.clears) return;
     if (call_.runs(kReceive) && share.length > 0 && team_.thread() == team_.threads() - 1) {
@@ -119,10 +112,8 @@ class Dispatch {
       experts_.report_counts();
       return;
     }
-    team_.mark(11);
     experts_.list_jobs(0);
     if (summarises) experts_.write_summary();
-    team_.mark(7);
   }
 
   EXPERTWAY_SHARED bool next_segment(int number) {

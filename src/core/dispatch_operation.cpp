@@ -97,6 +97,7 @@ class DispatchOperation final : public Operation<Batch> {
     fresh_->topk = static_cast<int>(ids_.shape[1]);
     fresh_->alignment = options_.alignment;
     fresh_->layout = options_.layout;
+    fresh_->weighted = weights_ && options_.layout != Layout::kCompact;
     fresh_->id_dtype = ids_.dtype;
     if (options_.expert_load) {
       Argument("expert_load", options_.expert_load, device())
@@ -135,7 +136,8 @@ class DispatchOperation final : public Operation<Batch> {
       const bool packed = options_.scale_format == ScaleFormat::kUe8m0;
       format_.scale_dtype = packed ? DType::kInt32 : DType::kFloat32;
       format_.scale_words = divide_up<int64_t>(format_.width, packed ? 4 * kScaleGroup : kScaleGroup);
-      if (packed) call_.spare_scale_bytes = 4 * static_cast<int>(format_.scale_words) - divide_up(call_.row_bytes, kScaleGroup);
+      if (packed)
+        call_.spare_scale_bytes = 4 * static_cast<int>(format_.scale_words) - divide_up(call_.row_bytes, kScaleGroup);
     } else if (scales) {
       Argument("scales", scales, device())
           .dtype({DType::kFloat32, DType::kInt32, DType::kUInt32})
@@ -171,13 +173,14 @@ class DispatchOperation final : public Operation<Batch> {
     const int ranks = engine().ranks();
     const int most_counts = ranks * (call_.ids.placement.count(0) + 1);
     call_.tail_offset = round_up(call_.row_bytes, 16);
-    call_.geometry = plan_geometry(call_.window, {.ranks = ranks,
-                                                  .budget = static_cast<int>(call_.fields[kBudget]),
-                                                  .topk = routing().topk,
-                                                  .count_words = most_counts,
-                                                  .slot_bytes = call_.tail_offset + 4 * (call_.scale_words + call_.weight_words),
-                                                  .slots_per_token = 1,
-                                                  .round_bytes = knobs.v[kDispatchRound] ? int(knobs.v[kDispatchRound]) : engine().capabilities().channel_round_bytes(call_.fields[kBudget])});
+    call_.geometry =
+        plan_geometry(call_.window, {.ranks = ranks,
+                                     .budget = call_.budget(),
+                                     .topk = routing().topk,
+                                     .count_words = most_counts,
+                                     .slot_bytes = call_.tail_offset + 4 * (call_.scale_words + call_.weight_words),
+                                     .slots_per_token = 1,
+                                     .round_bytes = engine().capabilities().channel_round_bytes(call_.budget())});
     call_.first_expert = call_.ids.placement.first(engine().rank());
     call_.local_experts = routing().local_experts;
     call_.count_columns = Divisor::of(call_.local_experts + 1);
@@ -204,7 +207,8 @@ class DispatchOperation final : public Operation<Batch> {
     call_.stage_cut = plan_cut(call_.row_bytes, 0, call_.cast ? pieces.cast_elements : pieces.copy_bytes,
                                call_.stages_tail && (call_.cast || !pieces.tail_with_row));
     for (int parts_log2 = 0; parts_log2 <= Share::kMostPartsLog2; ++parts_log2) {
-      call_.cuts[parts_log2] = plan_cut(call_.row_bytes, parts_log2, pieces.copy_bytes, call_.pulls_tail && !pieces.tail_with_row);
+      call_.cuts[parts_log2] =
+          plan_cut(call_.row_bytes, parts_log2, pieces.copy_bytes, call_.pulls_tail && !pieces.tail_with_row);
     }
   }
 
@@ -277,7 +281,8 @@ class DispatchOperation final : public Operation<Batch> {
 std::unique_ptr<Operation<Batch>> make_dispatch(std::shared_ptr<Engine> engine, const Tensor& x, const Tensor& topk_ids,
                                                 std::shared_ptr<const Routing> replayed, const Tensor& topk_weights,
                                                 const DispatchOptions& options) {
-  return std::make_unique<DispatchOperation>(std::move(engine), x, topk_ids, std::move(replayed), topk_weights, options);
+  return std::make_unique<DispatchOperation>(std::move(engine), x, topk_ids, std::move(replayed), topk_weights,
+                                             options);
 }
 
 }  // namespace expertway

@@ -55,7 +55,8 @@ std::optional<int64_t> check_given_outputs(const Engine& engine, const Routing& 
   if (options.out_scales) {
     require(format.has_scales, "out_scales was given, but the rows have no scales");
     const Argument out("out_scales", options.out_scales, engine.config().device);
-    const int64_t scale_rows = check_rows(out.dtype({format.scale_dtype}), options.out_scales, routing, format.scale_words);
+    const int64_t scale_rows =
+        check_rows(out.dtype({format.scale_dtype}), options.out_scales, routing, format.scale_words);
     rows = std::min(rows.value_or(scale_rows), scale_rows);
   }
   return rows;
@@ -79,7 +80,8 @@ void place_outputs(const Engine& engine, const Routing& routing, const RowFormat
                    const DispatchOptions& options, Stream stream, Batch& batch, DispatchCall& call) {
   const bool slabs = routing.layout == Layout::kSlabs;
   require(routing.rows <= INT32_MAX / (slabs ? std::max(routing.local_experts, 1) : 1),
-          "the output would have {} rows{}; the limit is {} in all", routing.rows, slabs ? " per expert" : "", INT32_MAX);
+          "the output would have {} rows{}; the limit is {} in all", routing.rows, slabs ? " per expert" : "",
+          INT32_MAX);
   call.rows = static_cast<int>(routing.rows);
 
   batch.x = given_or_new(engine, options.out, describe_rows(engine, routing, format.dtype, format.width), stream);
@@ -94,7 +96,8 @@ void place_outputs(const Engine& engine, const Routing& routing, const RowFormat
 
   if (format.has_scales) {
     const Tensor scales = describe_rows(engine, routing, format.scale_dtype, format.scale_words);
-    batch.scales = given_or_new(engine, options.out_scales, options.column_major_scales ? column_major(scales) : scales, stream);
+    batch.scales =
+        given_or_new(engine, options.out_scales, options.column_major_scales ? column_major(scales) : scales, stream);
     call.out_scales = batch.scales.as<uint32_t>();
     call.out_scale_strides = row_strides(batch.scales, routing.rows, 1);
     call.out_scale_column_stride = batch.scales.strides[batch.scales.dims - 1];

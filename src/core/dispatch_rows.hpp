@@ -19,9 +19,11 @@ class DispatchRows {
       const int piece = item - index * cut.items.value;
       const Range bytes = Range{0, call_.row_bytes}.part(piece * cut.piece_bytes, cut.piece_bytes);
       const std::byte* row = call_.x + (tokens.first + index) * call_.x_stride;
-      std::byte* slot = channel_.slots(call_.rank) + call_.geometry.slots_offset(team_.channel(), first_index + index, whole);
+      std::byte* slot =
+          channel_.slots(call_.rank) + call_.geometry.slots_offset(team_.channel(), first_index + index, whole);
       const auto tail = [&] {
-        if (call_.stages_tail && piece + 1 == cut.items.value) stage_tail(tokens.first + index, slot + call_.tail_offset);
+        if (call_.stages_tail && piece + 1 == cut.items.value)
+          stage_tail(tokens.first + index, slot + call_.tail_offset);
       };
       if (!call_.cast) return copy(Copy::kToSlot, row, bytes, 1, [&](int) { return slot; }, tail);
       if (bytes.count == 0) return tail();
@@ -30,15 +32,17 @@ class DispatchRows {
   }
 
   /// The experts' rank reads each token that it needs once, and writes it to every row that wants it.
-  EXPERTWAY_SHARED void pull(const Share& share, const Job* jobs, int count, const Target* targets, Dealer& dealer) const {
+  EXPERTWAY_SHARED void pull(const Share& share, const Job* jobs, int count, const Target* targets,
+                             Dealer& dealer) const {
     work_on(share, jobs, count, dealer, [&](Job job, Range bytes, bool last) {
       const auto tail = [&] {
         if (!last || !share.has_tail || !call_.pulls_tail) return;
         pull_tail(reinterpret_cast<const uint32_t*>(job.row + call_.tail_offset), targets + job.first, job.count);
         count_traffic(job.peer, 4 * (call_.scale_words + call_.weight_words));
       };
-      copy(call_.large ? Copy::kToLargeOutput : Copy::kToOutput, job.row, bytes, job.count,
-           [&](int nth) { return targets[job.first + nth].row; }, tail);
+      copy(
+          call_.large ? Copy::kToLargeOutput : Copy::kToOutput, job.row, bytes, job.count,
+          [&](int nth) { return targets[job.first + nth].row; }, tail);
       count_traffic(job.peer, bytes.count);
     });
   }
@@ -56,7 +60,8 @@ class DispatchRows {
     const int64_t end = int64_t{call_.rows} * call_.topk.value;
     const int step = team_.threads() * call_.geometry.channels.value;
     EXPERTWAY_NO_UNROLL
-    for (int64_t index = int64_t{used} * call_.topk.value + (team_.channel() * team_.threads() + team_.thread()); index < end; index += step) {
+    for (int64_t index = int64_t{used} * call_.topk.value + (team_.channel() * team_.threads() + team_.thread());
+         index < end; index += step) {
       write_id(index, -1);
     }
   }

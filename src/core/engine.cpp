@@ -46,11 +46,12 @@ std::unique_ptr<Backend> make_backend(Device device) {
 
 /// Every rank sees the same values, so all throw or none does.
 void require_agreement(const Group& group, const Config& config) {
-  constexpr std::array kNames{"whether the device is a GPU", "window_bytes", "first_call", "experts", "topk", "hidden", "sms"};
-  const auto everyones = gather(group, std::array<int64_t, kNames.size()>{
-                                           config.device == kCpu ? 0 : 1, config.window_bytes,
-                                           static_cast<int64_t>(config.first_call), config.experts, config.topk,
-                                           config.hidden, config.sms});
+  constexpr std::array kNames{
+      "whether the device is a GPU", "window_bytes", "first_call", "experts", "topk", "hidden", "sms"};
+  const auto everyones =
+      gather(group, std::array<int64_t, kNames.size()>{config.device == kCpu ? 0 : 1, config.window_bytes,
+                                                       static_cast<int64_t>(config.first_call), config.experts,
+                                                       config.topk, config.hidden, config.sms});
   for (int rank = 1; rank < group.size; ++rank) {
     for (size_t field = 0; field < kNames.size(); ++field) {
       if (everyones[rank][field] == everyones[0][field]) continue;
@@ -63,7 +64,8 @@ void require_agreement(const Group& group, const Config& config) {
 }  // namespace
 
 Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
-  require(group.size >= 1 && group.size <= kMaxRanks, "the group has {} ranks; expected 1 to {}", group.size, kMaxRanks);
+  require(group.size >= 1 && group.size <= kMaxRanks, "the group has {} ranks; expected 1 to {}", group.size,
+          kMaxRanks);
   require(group.rank >= 0 && group.rank < group.size, "rank is {}; expected 0 to {}", group.rank, group.size - 1);
   require(group.size == 1 || group.all_gather != nullptr, "a group of {} ranks needs an all_gather", group.size);
   together(group, [&] {
@@ -112,7 +114,6 @@ void Engine::prepare(Call& call, CallKind kind, int sms) const {
   require(in_flight_.empty() || in_flight_.front() == begun_,
           "the call before last is still in flight; at most 2 can be, so receive it before starting another");
   call = common_;
-  call.trace = knobs.v[kTrace]; call.ahead = knobs.v[kAhead]; call.discard = knobs.v[kDiscard]; call.pdl = knobs.v[kPdl]; call.acquire = knobs.v[kAcquire]; call.parts = knobs.v[kParts]; call.dahead = knobs.v[kDispatchAhead]; call.kb = knobs.v[9]; call.kc = knobs.v[10];
   call.fields[kKind] = static_cast<uint32_t>(kind);
   call.fields[kBudget] = budget(sms);
 }

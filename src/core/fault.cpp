@@ -21,7 +21,8 @@ std::string kind_name(int64_t kind) { return pick(kind, "dispatch", "replayed di
 
 std::string field_name(int field) {
   return pick(field, "the kind of call", "sms", "experts", "topk", "layout", "the batch", "dtype",
-              "the bytes per row (hidden size)", "the scales per row", "scale_format", "weights", "sum", "values", "max_tokens");
+              "the bytes per row (hidden size)", "the scales per row", "scale_format", "weights", "sum", "values",
+              "exact", "max_tokens");
 }
 
 std::string field_value(int field, int64_t value) {
@@ -40,8 +41,10 @@ std::string field_value(int field, int64_t value) {
       return pick(value, "no weights", "weights sent with dispatch", "weights given at combine");
     case kSum:
       return pick(value, "by_rank", "by_column", "at_home");
+    case kExact:
+      return pick(value, "static sizes", "exact sizes");
     case kTokenLimit:
-      return value == 0 ? "none (or exact sizes)" : std::to_string(value);
+      return value == 0 ? "none" : std::to_string(value);
     case kValues:
       return pick(value, "no values", "values");
     default:
@@ -59,9 +62,8 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank) {
                                "send its routes", "send its weights", "send its rows", "take the rows sent to it"))};
     case Problem::kMismatch:
       return {ErrorCode::kMismatch,
-              fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail),
-                          rank, field_value(fault.detail, fault.limit), fault.peer,
-                          field_value(fault.detail, fault.value))};
+              fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail), rank,
+                          field_value(fault.detail, fault.limit), fault.peer, field_value(fault.detail, fault.value))};
     case Problem::kBadId:
       return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}; with {} experts an id is from -1 to {}",
                                              fault.detail, fault.peer, fault.value, fault.limit, fault.limit - 1)};

@@ -24,6 +24,7 @@ enum Field : uint8_t {
   kWeights,
   kSum,
   kValues,
+  kExact,
   kTokenLimit,  // `max_tokens` for static sizes, or zero.
   kTokens,
   kFieldCount,
@@ -36,11 +37,11 @@ enum class Weights : uint8_t { kNone, kWithDispatch, kAtCombine };
 enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit };
 
 enum class Problem : uint8_t {
-  kTimeout,       // `detail` is a Phase, and `limit` the deadline in nanoseconds.
-  kMismatch,      // `detail` is a Field, `value` the peer's and `limit` ours.
-  kBadId,         // `detail` is the token, `peer` the column and `limit` the number of experts.
-  kTooManyRows,   // `detail` is the expert whose slab is full, or -1.
-  kTooManyTokens, // Over all ranks, for the table of routes.
+  kTimeout,        // `detail` is a Phase, and `limit` the deadline in nanoseconds.
+  kMismatch,       // `detail` is a Field, `value` the peer's and `limit` ours.
+  kBadId,          // `detail` is the token, `peer` the column and `limit` the number of experts.
+  kTooManyRows,    // `detail` is the expert whose slab is full, or -1.
+  kTooManyTokens,  // Over all ranks, for the table of routes.
   kFailedBatch,
 };
 

@@ -3,20 +3,21 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/knobs.hpp"
 #include "core/require.hpp"
 #include "expertway/exchange.hpp"
 
 namespace expertway {
-Knobs knobs{{4, 2, 0, 0, 1, 1, 1, 0, 1, 0, 0, 0, 3, 0, 1, 0}};
 namespace {
 
+// Deep enough that a credit can ride on the next send's flag.
+constexpr int kDepth = 2 * kLead;
 // Bounds on a segment, whose routes sit in an SM's shared memory.
 constexpr int kSegmentTokens = 64;
 constexpr int kSegmentRoutes = 2048;
 constexpr int kLineWords = kLineBytes / 8;
 
-int floor_log2(int64_t value) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(value))) - 1; }
+/// Zero for zero.
+int floor_log2(int64_t value) { return static_cast<int>(std::bit_width(static_cast<uint64_t>(value) >> 1U)); }
 
 int64_t window_bytes_with(int64_t tagged_bytes, int64_t slot_bytes) {
   return round_up<int64_t>(static_cast<int64_t>(sizeof(Control)) + 2 * (tagged_bytes + slot_bytes), 2 << 20);
@@ -33,7 +34,6 @@ Cut plan_cut(int row_bytes, int parts_log2, int most_piece_bytes, bool has_tail)
 }
 
 Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
-  const int64_t kDepth = knobs.v[kDepthKnob];
   Geometry geometry;
   geometry.slot_bytes = static_cast<int>(round_up<int64_t>(std::max<int64_t>(demand.slot_bytes, 1), kLineBytes));
   geometry.token_bytes = geometry.slot_bytes * demand.slots_per_token;
@@ -63,10 +63,9 @@ Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
   const int table_tokens = std::max(1, kSegmentRoutes / (demand.ranks * demand.topk));
   geometry.segment_log2 = floor_log2(std::min({kSegmentTokens, mailbox_tokens, table_tokens}));
   geometry.mailbox_words = geometry.segment() * words_per_token;
-  geometry.chunk_log2 = floor_log2(std::max<int64_t>(
-      1, std::min<int64_t>({demand.round_bytes / geometry.slot_bytes, geometry.segment(), geometry.whole_tokens / kDepth})));
-  geometry.depth = 1 << floor_log2(std::min<int64_t>(kDepth, geometry.whole_tokens >> geometry.chunk_log2));
-  geometry.lead = std::min<int>(knobs.v[kLeadKnob], geometry.depth);
+  geometry.chunk_log2 = floor_log2(
+      std::min({demand.round_bytes / geometry.slot_bytes, geometry.segment(), geometry.whole_tokens / kDepth}));
+  geometry.depth = 1 << floor_log2(std::min(kDepth, geometry.whole_tokens >> geometry.chunk_log2));
   return geometry;
 }
 

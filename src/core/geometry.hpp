@@ -20,7 +20,6 @@ struct Geometry {
   int whole_tokens = 0;  // A slice up to this long has a slot per token and needs no ring.
   int slot_bytes = 0;
   int token_bytes = 0;  // All of a token's slots.
-  int lead = kLead;
 
   // Word offsets in the lane. The headers are at zero.
   int progress = 0;

@@ -14,7 +14,9 @@ struct Divisor {
   int value;
   uint32_t reciprocal;  // Zero stands for 2^32.
 
-  static Divisor of(int value) { return {value, static_cast<uint32_t>(divide_up<uint64_t>(uint64_t{1} << 32U, value))}; }
+  static Divisor of(int value) {
+    return {value, static_cast<uint32_t>(divide_up<uint64_t>(uint64_t{1} << 32U, value))};
+  }
   [[nodiscard]] EXPERTWAY_SHARED int divide(int dividend) const {
     return reciprocal == 0 ? dividend : static_cast<int>(uint64_t{static_cast<uint32_t>(dividend)} * reciprocal >> 32U);
   }

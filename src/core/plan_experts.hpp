@@ -27,7 +27,6 @@ class ExpertPlan {
       bases()[index] = static_cast<int32_t>(channel_.take(call_.geometry.counts + index, source, Phase::kCounts));
     });
     if (!channel_.sync()) return false;
-    team_.mark(6);
     each(team_, columns(), [&](int column) { sum_sources(column); });
     if (!channel_.sync()) return false;
     // Only grouped rows depend on the other experts' counts.
@@ -88,7 +87,8 @@ class ExpertPlan {
       if (column < experts()) routing.counts[column] = routing.ends[column] = 0;
     });
     each(team_, call_.ranks.value * experts(), [&](int index) { routing.source_counts[index] = 0; });
-    each(team_, call_.ranks.value, [&](int source) { routing.source_tokens[source] = routing.source_ends[source] = 0; });
+    each(team_, call_.ranks.value,
+         [&](int source) { routing.source_tokens[source] = routing.source_ends[source] = 0; });
   }
 
   EXPERTWAY_SHARED bool report_counts() {
@@ -110,14 +110,17 @@ class ExpertPlan {
     const Segment segment(team_, call_);
     const int slice = segment.share().slice;
     segment.each_entry(segment.tokens(number), [&](const Entry& entry) {
-      const Route route = call_.replay ? call_.routing.routes[entry.record] : receive_route(entry, segment.mail(slice, number, entry.pair));
+      const Route route = call_.replay ? call_.routing.routes[entry.record]
+                                       : receive_route(entry, segment.mail(slice, number, entry.pair));
       if (!call_.replay && segment.share().has_tail) call_.routing.routes[entry.record] = route;
       if (route.count == 0) return;
-      team_.scratch(call_.targets)[entry.index] = {call_.out + call_.out_strides.offset(route.row, route.expert), route};
+      team_.scratch(call_.targets)[entry.index] = {call_.out + call_.out_strides.offset(route.row, route.expert),
+                                                   route};
       if (entry.nth > 0) return;
       std::byte* slot = channel_.slots(entry.source) + call_.geometry.slots_offset(slice, entry.token, entry.whole);
       segment.add(call_.arrivals, entry.token,
-                  {slot, entry.index, static_cast<int16_t>(call_.compact() ? 1 : route.count), static_cast<int16_t>(entry.source)});
+                  {slot, entry.index, static_cast<int16_t>(call_.compact() ? 1 : route.count),
+                   static_cast<int16_t>(entry.source)});
     });
   }
 

@@ -35,7 +35,6 @@ class HomePlan {
       if (call_.compact()) tally_ranks(team_, call_.ids, call_.topk.value, uncounted, counters + experts());
       load_tile(tile);
       if (!channel_.sync()) return false;
-      team_.mark(3);
       if (whole_batch) post_counts();
       number_tile(tile);
       if (!channel_.sync()) return false;
@@ -44,7 +43,6 @@ class HomePlan {
     } while (done < slice.count);
     EXPERTWAY_NO_UNROLL
     for (int number = 0; number < smaller(2, call_.geometry.segments(slice.count)); ++number) post_routes(number);
-    team_.mark(4);
     // This crew would otherwise idle while the routes travel, and combine would have to do it before its first row.
     each(team_, slice.count * call_.topk.value, [&](int index) { order_choice(slice.first, index); });
     return true;
@@ -98,7 +96,9 @@ class HomePlan {
         const auto id = static_cast<int>(call_.ids[tile.first * topk + index]);
         const int owner = call_.ids.placement.owner(id);
         choice = {earlier()[counter] + matches_before(counters, index),
-                  static_cast<int16_t>(id - call_.ids.placement.first(owner)), static_cast<int16_t>(owner), {}};
+                  static_cast<int16_t>(id - call_.ids.placement.first(owner)),
+                  static_cast<int16_t>(owner),
+                  {}};
       }
       call_.routing.choices[tile.first * topk + index] = choice;
     });
@@ -149,7 +149,8 @@ class HomePlan {
       const int column = index - token * topk;
       const Choice& choice = choices[index];
       const int nth = count_owner(choices + token * topk, column, choice.owner);
-      if (choice.owner >= 0) channel_.post(choice.owner, first_mail + token * token_words + 1 + nth, choice.pack(column));
+      if (choice.owner >= 0)
+        channel_.post(choice.owner, first_mail + token * token_words + 1 + nth, choice.pack(column));
     });
     each_beside(team_, tokens.count * call_.ranks.value, [&](int index) {
       const int token = call_.ranks.divide(index);
@@ -194,8 +195,13 @@ class HomePlan {
       last = rank == owner ? larger(last, other) : last;
     }
     const auto byte = [](int value) { return static_cast<uint8_t>(value); };
-    choices[column].order = {byte(nth),    byte(last),       byte(all.count_below(larger(owner, 0))),
-                             byte(all.size() - from_here.size()), byte(before), byte(all.size()), byte(chosen)};
+    choices[column].order = {byte(nth),
+                             byte(last),
+                             byte(all.count_below(larger(owner, 0))),
+                             byte(all.size() - from_here.size()),
+                             byte(before),
+                             byte(all.size()),
+                             byte(chosen)};
   }
 
   Team& team_;

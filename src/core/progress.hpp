@@ -49,18 +49,18 @@ struct ProgressLine {
               [&](int peer) { store_word(word(call, peer, call.rank), tag.seal(Progress{Progress::kAll, 0}.pack())); });
   }
 
-  [[nodiscard]] EXPERTWAY_SHARED Progress read(const Call& call, int peer, bool acquire = true) const {
+  [[nodiscard]] EXPERTWAY_SHARED Progress read(const Call& call, int peer) const {
     // Makes the peer's slots readable up to `sent`, and ours writable up to `received`. Partner: `post`.
-    const uint64_t value = acquire ? load_acquire(word(call, call.rank, peer)) : load_word(word(call, call.rank, peer));
+    const uint64_t value = load_acquire(word(call, call.rank, peer));
     return tag.matches(value) ? Progress::unpack(value) : Progress{};
   }
 
   /// By one warp: what every rank has reached.
   template <class Team>
-  [[nodiscard]] EXPERTWAY_SHARED Progress slowest(const Team& team, const Call& call, bool acquire = true) const {
+  [[nodiscard]] EXPERTWAY_SHARED Progress slowest(const Team& team, const Call& call) const {
     Progress least{Progress::kAll, Progress::kAll};
     each_lane(team, call.ranks.value, [&](int peer) {
-      const Progress theirs = read(call, peer, acquire);
+      const Progress theirs = read(call, peer);
       least = {smaller(least.sent, theirs.sent), smaller(least.received, theirs.received)};
     });
     return {team.least(least.sent), team.least(least.received)};

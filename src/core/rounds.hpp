@@ -18,7 +18,7 @@ class Rounds {
   /// The rounds that can be sent by now. A send half sends all or none, so that no state passes to the receive half.
   [[nodiscard]] EXPERTWAY_SHARED int due() const {
     if (!call_.runs(kReceive)) return whole_ ? to_send_ : 0;
-    return smaller(received_ + call_.geometry.lead, to_send_);
+    return smaller(received_ + kLead, to_send_);
   }
 
   /// For the rounds that are due at the start, which need no credit: this warp's share of that many has been sent.
@@ -46,7 +46,7 @@ class Rounds {
       sent_ += sending ? 1 : 0;
       received_ += sending ? 0 : 1;
       // Each announcement costs a fence, so a credit rides on the next send's if the ring is deep enough to wait.
-      const bool rides = sent_ < to_send_ && call_.geometry.depth >= 2 * call_.geometry.lead && !call_.kb;
+      const bool rides = sent_ < to_send_ && call_.geometry.depth >= 2 * kLead;
       if (sending || (credits && received_ < rounds && !rides)) announce();
     }
   }

@@ -22,9 +22,9 @@ void allocate_routing(const Engine& engine, Routing& routing, std::optional<int6
   routing.choices = ints({routing.tokens, routing.topk, kIntsIn<Choice>});
   routing.routes = ints({table_tokens.value_or(0), routing.topk, kIntsIn<Route>});
 
-  const std::array parts{&routing.id,            &routing.counts,        &routing.ends,          &routing.offsets,
-                         &routing.source_tokens, &routing.source_ends,   &routing.source_starts, &routing.source_counts,
-                         &routing.choices,       &routing.routes};
+  const std::array parts{
+      &routing.id,          &routing.counts,        &routing.ends,          &routing.offsets, &routing.source_tokens,
+      &routing.source_ends, &routing.source_starts, &routing.source_counts, &routing.choices, &routing.routes};
   const auto padded_bytes = [](const Tensor* part) { return round_up<int64_t>(part->extent_bytes(), 16); };
   int64_t bytes = 0;
   for (const Tensor* part : parts) bytes += padded_bytes(part);
@@ -62,6 +62,7 @@ void follow_routing(RoutedCall& call, const Routing& routing) {
   call.fields[kExperts] = routing.experts;
   call.fields[kTopk] = routing.topk;
   call.fields[kLayout] = static_cast<uint32_t>(routing.layout);
+  call.fields[kExact] = routing.exact ? 1 : 0;
   call.fields[kTokens] = call.tokens;
   call.fields[kRowBytes] = call.row_bytes;
   call.reserve(call.share, 1);

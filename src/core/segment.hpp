@@ -10,8 +10,8 @@ namespace expertway {
 EXPERTWAY_SHARED Share share_of(const RoutedCall& call, int channel, int most) {
   const Geometry& geometry = call.geometry;
   int parts_log2 = 0;
-  for (int log2 = 1; log2 <= Share::kMostPartsLog2; ++log2) parts_log2 += most << log2 <= geometry.channels.value ? 1 : 0;
-  parts_log2 = smaller<int>(parts_log2, call.parts);
+  for (int log2 = 1; log2 <= Share::kMostPartsLog2; ++log2)
+    parts_log2 += most << log2 <= geometry.channels.value ? 1 : 0;
   const int slice = channel >> parts_log2;
   const int part = channel - (slice << parts_log2);
   const Cut& cut = call.cuts[parts_log2];
@@ -93,7 +93,8 @@ class Segment {
       const int token = tokens.first + offset;
       const Source from = source(rank);
       if (token >= from.count) return;
-      visit(Entry{index, pair, token, rank, nth, from.whole != 0, int64_t{from.first_record + token} * call_.topk.value + nth});
+      visit(Entry{index, pair, token, rank, nth, from.whole != 0,
+                  int64_t{from.first_record + token} * call_.topk.value + nth});
     });
   }
 
@@ -128,7 +129,8 @@ class Segment {
   /// After a `sync` that follows the reading: empties a mailbox if this call will use it again, under the same tag.
   EXPERTWAY_SHARED void recycle_mail(const Channel<Team>& channel, int number) const {
     if (number + 2 >= call_.geometry.segments(share().length)) return;
-    each(team_, call_.geometry.mailbox_words, [&](int word) { channel.erase(mail(team_.channel(), number, 0) + word); });
+    each(team_, call_.geometry.mailbox_words,
+         [&](int word) { channel.erase(mail(team_.channel(), number, 0) + word); });
   }
 
  private:

@@ -30,11 +30,14 @@ enum class Copy : uint8_t { kToSlot, kToOutput, kToLargeOutput };
 #define EXPERTWAY_UNROLL(times)
 #endif
 
+// These loops end by rejoining the warp's lanes, which a long wait in `work` can leave running apart.
+
 /// Spreads `work(0 .. count - 1)` over the team's threads.
 template <class Team, class Work>
 EXPERTWAY_SHARED void each(const Team& team, int count, Work work) {
   EXPERTWAY_NO_UNROLL
   for (int index = team.thread(); index < count; index += team.threads()) work(index);
+  team.sync_lanes();
 }
 
 /// The same from the last thread down, so that it runs beside a short `each` rather than after it.
@@ -42,6 +45,7 @@ template <class Team, class Work>
 EXPERTWAY_SHARED void each_beside(const Team& team, int count, Work work) {
   EXPERTWAY_NO_UNROLL
   for (int index = team.threads() - 1 - team.thread(); index < count; index += team.threads()) work(index);
+  team.sync_lanes();
 }
 
 /// Spreads the work over one warp's lanes.
@@ -49,6 +53,7 @@ template <class Team, class Work>
 EXPERTWAY_SHARED void each_lane(const Team& team, int count, Work work) {
   EXPERTWAY_NO_UNROLL
   for (int index = team.lane(); index < count; index += Team::kLanes) work(index);
+  team.sync_lanes();
 }
 
 /// By one warp: calls `store(i, sum of value(j) for j < i)` for each i, and returns the whole sum.

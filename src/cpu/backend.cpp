@@ -31,15 +31,17 @@ class CpuBackend final : public Backend {
             .max_channels = kMaxChannels,
             .scratch_bytes = INT_MAX,
             .round_bytes = INT_MAX,
- .most_channel_round_bytes = 128 << 10,
- .streaming_pieces = {kMaxRowBytes, kMaxRowBytes, kMaxRowBytes, cpu::Team::kTailWithRow},
- .decode_pieces = {}};
+            .most_channel_round_bytes = 512 << 10,
+            .streaming_pieces = {kMaxRowBytes, kMaxRowBytes, kMaxRowBytes, cpu::Team::kTailWithRow},
+            .decode_pieces = {}};
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
   [[nodiscard]] Report* report() const override { return report_.get(); }
 
-  [[nodiscard]] bool decodes(const RoutedCall& /*call*/, int /*experts*/, int64_t /*max_tokens*/) const override { return false; }
+  [[nodiscard]] bool decodes(const RoutedCall& /*call*/, int /*experts*/, int64_t /*max_tokens*/) const override {
+    return false;
+  }
 
   void launch(const Call& call, Stream /*stream*/) override { run_channels(call, &call); }
   void launch(const DispatchCall& call, Stream /*stream*/) override { run_channels(call, &call); }

@@ -63,9 +63,10 @@ class Team {
   [[nodiscard]] Fault fault() const { return fault_; }
 
   static bool pause(uint32_t spins) { return back_off(spins); }
-  static int64_t now_ns() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+  static int64_t now_ns() {
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+  }
   static void no_more_waits() {}
-  static void mark(int) {}
 
   template <class Target, class Meanwhile>
   static void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target, Meanwhile meanwhile) {

@@ -5,7 +5,8 @@ namespace expertway::cpu {
 void Threads::run(int count, const std::function<void(int)>& job) {
   std::unique_lock lock(mutex_);
   for (auto index = static_cast<int>(threads_.size()) + 1; index < count; ++index) {
-    threads_.emplace_back([this, index, served = generation_](const std::stop_token& stop) { serve(stop, index, served); });
+    threads_.emplace_back(
+        [this, index, served = generation_](const std::stop_token& stop) { serve(stop, index, served); });
   }
   job_ = &job;
   count_ = count;

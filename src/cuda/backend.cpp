@@ -17,7 +17,8 @@ constexpr int kFirstMajorWithEarlyLaunch = 9;
 constexpr int kStaticSharedBytes = 1024;  // More than `Signals`.
 
 void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) [[likely]] return;
+  if (status == cudaSuccess) [[likely]]
+    return;
   cudaGetLastError();  // So that the next call does not report it again.
   raise(ErrorCode::kSystem, "CUDA could not {}: {}", action, cudaGetErrorString(status));
 }
@@ -109,9 +110,9 @@ class CudaBackend final : public Backend {
             .max_channels = most,
             .scratch_bytes = scratch_limit(),
             .round_bytes = (4 << 20) / static_cast<int>(sharers),
- .most_channel_round_bytes = 128 << 10,
- .streaming_pieces = cuda::kStreamingPieces,
- .decode_pieces = cuda::kDecodePieces};
+            .most_channel_round_bytes = 128 << 10,
+            .streaming_pieces = cuda::kStreamingPieces,
+            .decode_pieces = cuda::kDecodePieces};
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
@@ -120,13 +121,15 @@ class CudaBackend final : public Backend {
   [[nodiscard]] bool decodes(const RoutedCall& call, int experts, int64_t max_tokens) const override {
     const Geometry& geometry = call.geometry;
     const int ranks = call.ranks.value;
-    if (max_tokens == 0 || ranks * max_tokens > cuda::kDecodeTokens || knobs.v[kSpare]) return false;
+    if (max_tokens == 0 || ranks * max_tokens > cuda::kDecodeTokens) return false;
     const int slice = geometry.slice_length(static_cast<int>(max_tokens));
     const int routes = slice * ranks * call.topk.value;
     constexpr int kLanes = 32;
-    return geometry.holds(static_cast<int>(max_tokens)) && slice <= cuda::kDecodeSlice && routes <= cuda::kDecodeRoutes &&
-           routes * geometry.channels.value <= call.window.tagged_words - geometry.mailboxes && ranks <= cuda::kPlanningWarps &&
-           call.topk.value <= kLanes && experts <= cuda::kDecodeExperts && divide_up(experts, ranks) < cuda::kPlanningWarps * kLanes;
+    return geometry.holds(static_cast<int>(max_tokens)) && slice <= cuda::kDecodeSlice &&
+           slice * call.topk.value <= cuda::kDecodeChoices && routes <= cuda::kDecodeRoutes &&
+           routes * geometry.channels.value <= call.window.tagged_words - geometry.mailboxes &&
+           ranks <= cuda::kPlanningWarps && call.topk.value <= kLanes && experts <= cuda::kDecodeExperts &&
+           divide_up(experts, ranks) < cuda::kPlanningWarps * kLanes;
   }
 
   void launch(const Call& call, Stream stream) override {
@@ -143,7 +146,8 @@ class CudaBackend final : public Backend {
   }
   void launch(const CombineCall& call, Stream stream) override {
     const Kernel streaming{cuda::combine_kernel(call.dtype, call.aligned), cuda::kBlockThreads, call.scratch_bytes};
-    launch_in_order(call.decode ? decode(cuda::decode_combine_kernel(call.dtype, call.aligned)) : streaming, call, stream);
+    launch_in_order(call.decode ? decode(cuda::decode_combine_kernel(call.dtype, call.aligned)) : streaming, call,
+                    stream);
   }
   void launch(const CountCall& call, Stream stream) override {
     const OnDevice scope(device_);
@@ -220,7 +224,7 @@ class CudaBackend final : public Backend {
                                     .dynamicSmemBytes = static_cast<size_t>(kernel.scratch_bytes),
                                     .stream = native(stream),
                                     .attrs = &early,
-                                    .numAttrs = knobs.v[kPdl] && properties_.major >= kFirstMajorWithEarlyLaunch ? 1U : 0U};
+                                    .numAttrs = properties_.major >= kFirstMajorWithEarlyLaunch ? 1U : 0U};
     void* argument = const_cast<AnyCall*>(&call);  // NOLINT(*-const-cast): it is only copied.
     check(cudaLaunchKernelExC(&config, kernel.function, &argument), "launch a kernel");
   }

@@ -17,14 +17,6 @@ inline constexpr int kMovingWarps = kFlagWarp;
 template <class Element, bool kAligned>
 using DecodeTeam = Team<Element, kAligned, kDecodeWarps>;
 
-/// The single round's jobs.
-struct DecodeJobs {
-  int count;
-  Job jobs[kDecodeRoutes];
-
-  __device__ __forceinline__ void add(Job job) { jobs[atomicAdd(&count, 1)] = job; }
-};
-
 template <class Tables>
 __device__ __forceinline__ Tables& decode_tables() {
   extern __shared__ uint4 scratch_memory[];
@@ -37,6 +29,7 @@ template <class AnyCall>
 __device__ __forceinline__ void warm_arguments(const AnyCall& call) {
   constexpr int kLineWords = 16;
   const uint32_t word = smaller<uint32_t>(threadIdx.x / kWarpLanes * kLineWords, sizeof(AnyCall) / 4 - 1);
+  // Any use that the compiler cannot remove will do.
   if (reinterpret_cast<const uint32_t*>(&call)[word] == 0x9E3779B9U) __nanosleep(0);
 }
 
@@ -46,15 +39,12 @@ __global__ __launch_bounds__(kDecodeThreads, 1) void run_decode(const __grid_con
   if (threadIdx.x == 0) signals.faults = 0;
   using AnyTeam = DecodeTeam<Element, kAligned>;
   Kernel<AnyTeam>::reset();
-  if (call.kc == 0) warm_arguments(call);
+  warm_arguments(call);
   __syncthreads();
   await_earlier_kernel();
-  AnyTeam team(signals, call);
-  team.trace_row = std::is_same_v<AnyCall, CombineCall> ? 1 : 0;
+  AnyTeam team(signals);
   Channel channel(team, call);
-  team.mark(0);
   Kernel<AnyTeam>{team, channel, call}.run();
-  team.mark(9);
 }
 
 }  // namespace expertway::cuda

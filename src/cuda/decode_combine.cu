@@ -5,8 +5,14 @@
 namespace expertway::cuda {
 
 struct CombineTables {
-  DecodeJobs jobs;  // The pushes, and then the sums.
-  Term terms[kDecodeRoutes + CombineCall::kMostBiases * kDecodeSlice];
+  // Pushes to peers, pushes to this rank itself, then the sums.
+  enum Stage : uint8_t { kToPeers, kToSelf, kSums };
+  static constexpr int kFirstOwnJob = kDecodeRoutes;
+  static constexpr int kFirstSum = kFirstOwnJob + kDecodeChoices;
+
+  int32_t job_counts[kSums + 1];
+  Job jobs[kFirstSum + kDecodeSlice];
+  Term terms[kDecodeRoutes + kDecodeChoices + CombineCall::kMostBiases * kDecodeSlice];
   Share share;
   int32_t starts[kWarpLanes + 1];  // Where each rank's tokens start among all ranks'.
   uint32_t batch;
@@ -21,7 +27,7 @@ struct DecodeCombine {
   __device__ __forceinline__ static CombineTables& tables() { return decode_tables<CombineTables>(); }
 
   __device__ __forceinline__ static void reset() {
-    if (threadIdx.x == 0) tables().jobs.count = 0;
+    if (threadIdx.x <= CombineTables::kSums) tables().job_counts[threadIdx.x] = 0;
   }
 
   __device__ __forceinline__ void run() {
@@ -44,44 +50,40 @@ struct DecodeCombine {
   }
 
   __device__ __forceinline__ bool exchange() {
-    team.mark(1);
-    const Share& share = tables().share;
+    using enum CombineTables::Stage;
     const bool flags = team.warp() == kFlagWarp;
-    // Both kinds of sum run one copy of the code, which the first leaves in the instruction cache for the second.
+    bool listed = true;
+    if (call.runs(kSend) && flags) greet();
+    if (call.runs(kSend) && !flags) {
+      team.warp() < kListingWarps ? list_pushes() : mail_weights();
+      listed = channel.sync_all_but_last();
+    }
+    // The stages run one copy of the code, which the first leaves in the instruction cache. This rank's own rows need
+    // no flag, so they wait until the others' is under way.
 #pragma unroll 1
-    for (bool pushing = call.runs(kSend);; pushing = false) {
-      bool listed = false;
-      if (!pushing) {
-        flags ? await_rows() : list_sums();
-        team.mark(6);
-        if (!channel.sync()) return false;
-        team.no_more_waits();
-        listed = true;
-      } else if (flags) {
-        greet();
-      } else {
-        team.warp() < kListingWarps ? list_pushes() : mail_weights();
-        team.mark(2);
-        listed = channel.sync_all_but_last();
-      }
-      team.mark(pushing ? 3 : 8);
-      Dealer dealer(team.warp(), kMovingWarps);
+    for (int stage = call.runs(kSend) ? kToPeers : kToSelf;; ++stage) {
+      if (stage == kToSelf && call.runs(kReceive)) flags ? await_rows() : list_sums();
+      __syncwarp();
       if (listed && !flags) {
-        sum_jobs(team, channel, call, share, tables().jobs.jobs, pushing ? tables().jobs.count : own_slice().count,
-                 tables().terms, pushing, dealer);
+        const Job* jobs =
+            tables().jobs +
+            (stage == kToPeers ? 0 : (stage == kToSelf ? CombineTables::kFirstOwnJob : CombineTables::kFirstSum));
+        Dealer dealer(team.warp(), kMovingWarps);
+        sum_jobs(team, channel, call, tables().share, jobs, tables().job_counts[stage], tables().terms, stage != kSums,
+                 dealer);
       }
-      if (!pushing) return true;
-      team.mark(4);
+      if (stage == (call.runs(kReceive) ? kSums : kToSelf)) return true;
       if (!channel.sync()) return false;
-      team.mark(5);
-      if (flags && share.length > 0) channel.post_all_sent();
-      if (!call.runs(kReceive)) return true;
+      if (stage == kToPeers && flags && tables().share.length > 0) channel.post_all_sent();
+      if (stage == kToSelf) team.no_more_waits();
     }
   }
 
   static constexpr int kListingWarps = kMovingWarps - 2;
 
-  [[nodiscard]] __device__ __forceinline__ Range own_slice() const { return call.geometry.slice(call.tokens, tables().share.slice); }
+  [[nodiscard]] __device__ __forceinline__ Range own_slice() const {
+    return call.geometry.slice(call.tokens, tables().share.slice);
+  }
 
   __device__ __forceinline__ void greet() {
     channel.greet_by_lanes(tables().batch);
@@ -94,7 +96,8 @@ struct DecodeCombine {
   }
 
   [[nodiscard]] __device__ __forceinline__ int mail(int slice, int token, int source) const {
-    return call.geometry.mailboxes + ((token * call.geometry.channels.value + slice) * call.ranks.value + source) * call.topk.value;
+    return call.geometry.mailboxes +
+           ((token * call.geometry.channels.value + slice) * call.ranks.value + source) * call.topk.value;
   }
 
   __device__ __forceinline__ void mail_weights() const {
@@ -102,17 +105,20 @@ struct DecodeCombine {
     const Range slice = call.geometry.slice(call.tokens, team.channel());
     if (!call.mails_weights()) return;
 #pragma unroll 1
-    for (int index = team.thread() - kListingWarps * kWarpLanes; index < slice.count * topk; index += (kMovingWarps - kListingWarps) * kWarpLanes) {
+    for (int index = team.thread() - kListingWarps * kWarpLanes; index < slice.count * topk;
+         index += (kMovingWarps - kListingWarps) * kWarpLanes) {
       const int owner = call.routing.choices[slice.first * topk + index].owner;
       const float weight = call.weights[slice.first * topk + index];
       const int token = call.topk.divide(index);
-      if (owner >= 0) channel.post(owner, mail(team.channel(), token, call.rank) + index - token * topk, __float_as_uint(weight));
+      if (owner >= 0)
+        channel.post(owner, mail(team.channel(), token, call.rank) + index - token * topk, __float_as_uint(weight));
     }
   }
 
   /// A warp to each source.
   __device__ __forceinline__ void list_pushes() const {
     const Share& share = tables().share;
+    const bool prefetches = call.aligned && share.items.value > 4;  // Shorter pieces are in L2 as soon without.
     const int topk = call.topk.value;
 #pragma unroll 1
     for (int source = team.warp(); source < call.ranks.value; source += kListingWarps) {
@@ -125,36 +131,46 @@ struct DecodeCombine {
         if (route.count == 0) continue;
         const int token = call.topk.divide(index);
         // Memory would otherwise idle until the list is done. More than a token's rows would crowd the slots out of L2.
-        if (token < call.ahead && share.items.value > 4 && call.aligned && (index - token * topk == 0 || !call.compact())) prefetch_to_l2(row_of(call, route) + share.bytes.first, share.bytes.count);
+        if (token == 0 && prefetches && (index == 0 || !call.compact())) {
+          prefetch_to_l2(row_of(call, route) + share.bytes.first, share.bytes.count);
+        }
         const int term = source * share.length * topk + index;
         if (ends_push(call, route, index - token * topk)) {
-          tables().jobs.add(push_job(call, route, return_slot(channel, call, team.channel(), source, token, call.rank, route.column, true), term, source));
+          const bool own = source == call.rank;
+          const int place = atomicAdd(&tables().job_counts[own ? CombineTables::kToSelf : CombineTables::kToPeers], 1);
+          std::byte* slot = return_slot(channel, call, team.channel(), source, token, call.rank, route.column, true);
+          tables().jobs[(own ? CombineTables::kFirstOwnJob : 0) + place] = push_job(call, route, slot, term, source);
         }
         tables().terms[term] = push_term(channel, call, route, mail(share.slice, token, source), source);
       }
+      __syncwarp();
     }
   }
 
   __device__ __forceinline__ void list_sums() const {
     // Channel 0 always checks, so that ranks that disagree find out even if they have no tokens.
     const Range slice = own_slice();
+    // The last warps do this: the first ones have this rank's own rows to push.
     if (team.warp() == kMovingWarps - 1) {
+      if (team.lane() == 0) tables().job_counts[CombineTables::kSums] = slice.count;
       if (slice.count > 0 || team.channel() == 0) channel.check_headers_by_lanes(tables().batch);
       return;
     }
     const int topk = call.topk.value;
-#pragma unroll 1
-    for (int index = team.thread(); index < slice.count * topk; index += (kMovingWarps - 1) * kWarpLanes) {
+    constexpr int kThreads = (kMovingWarps - 1) * kWarpLanes;
+    static_assert(kDecodeChoices <= kThreads);
+    if (const int index = kThreads - 1 - team.thread(); index < slice.count * topk) {
       const int token = call.topk.divide(index);
-      const int first_term = token * (call.biases + topk);
-      list_choice(channel, call, team.channel(), {slice.first + token, token, index - token * topk, tables().starts[call.rank], true},
-                  tables().terms, first_term, [&](Job job) { tables().jobs.jobs[token] = job; });
+      const int first_term = kDecodeRoutes + token * (call.biases + topk);
+      list_choice(channel, call, team.channel(),
+                  {slice.first + token, token, index - token * topk, tables().starts[call.rank], true}, tables().terms,
+                  first_term, [&](Job job) { tables().jobs[CombineTables::kFirstSum + token] = job; });
     }
   }
 };
 
 const void* decode_combine_kernel(DType dtype, bool aligned) {
-  return pick_kernel(dtype, aligned, []<class Element, bool kAligned> {
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
     return run_decode<CombineCall, DecodeCombine, Element, kAligned>;
   });
 }

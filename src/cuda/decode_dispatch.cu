@@ -26,11 +26,12 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
   static constexpr int kIdWarp = kStagingWarps;
   static constexpr int kSizeWarp = kIdWarp + 1;
 
-  [[nodiscard]] __device__ __forceinline__ Range own_slice() const { return call.geometry.slice(call.tokens, team.channel()); }
+  [[nodiscard]] __device__ __forceinline__ Range own_slice() const {
+    return call.geometry.slice(call.tokens, team.channel());
+  }
 
   /// Every warp has one short job. Ends with a `sync`.
   __device__ __forceinline__ bool send() {
-    team.mark(1);
     const int warp = team.warp();
     if (warp == kSizeWarp) {
       if (call.runs(kReceive)) Plan::receive_sizes();
@@ -44,9 +45,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
       Dealer dealer(warp, kStagingWarps);
       DispatchRows(team, channel, call).stage(own_slice(), 0, true, dealer);
     }
-    team.mark(2);
     if (!channel.sync()) return false;
-    team.mark(3);
     return true;
   }
 
@@ -63,26 +62,28 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
   }
 
   /// The last block has the least else to do.
-  [[nodiscard]] __device__ __forceinline__ bool summarises() const { return team.channel() == call.geometry.channels.value - 1; }
-  [[nodiscard]] __device__ __forceinline__ bool plans() const { return tables().share.length > 0 || summarises() || call.compact(); }
+  [[nodiscard]] __device__ __forceinline__ bool summarises() const {
+    return team.channel() == call.geometry.channels.value - 1;
+  }
+  [[nodiscard]] __device__ __forceinline__ bool plans() const {
+    return tables().share.length > 0 || summarises() || call.compact();
+  }
 
   __device__ __forceinline__ void plan() {
     if (!call.runs(kReceive) || !plans()) return;
     const Share& share = tables().share;
     Plan::tally(share);
     if (!channel.sync()) return;
-    team.mark(4);
     const auto column = Plan::sum_sources(summarises());
     if (!channel.sync()) return;
-    team.mark(5);
     // From the last warp down, since the first ones hold the experts' sums.
-    if (kPlanningWarps - 1 - team.warp() < call.ranks.value) Plan::list_jobs(kPlanningWarps - 1 - team.warp(), share, summarises());
+    if (kPlanningWarps - 1 - team.warp() < call.ranks.value)
+      Plan::list_jobs(kPlanningWarps - 1 - team.warp(), share, summarises());
     if (summarises()) Plan::summarise_expert(column);
   }
 
   __device__ __forceinline__ void pull() {
     team.no_more_waits();
-    team.mark(8);
     const DispatchRows rows(team, channel, call);
     Dealer dealer(team.warp(), kDecodeWarps);
     rows.pull(tables().share, tables().arrivals.jobs, tables().arrivals.count, tables().targets, dealer);
@@ -91,7 +92,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
 };
 
 const void* decode_dispatch_kernel(DType dtype, bool aligned) {
-  return pick_kernel(dtype, aligned, []<class Element, bool kAligned> {
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
     return run_decode<DispatchCall, DecodeDispatch, Element, kAligned>;
   });
 }

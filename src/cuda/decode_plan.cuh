@@ -17,12 +17,19 @@ struct IdWord {
   __device__ static int id(uint64_t word, int index) { return static_cast<int>(word >> (index * kBits) & kNone); }
 };
 
+struct DecodeJobs {
+  int count;
+  Job jobs[kDecodeRoutes];
+
+  __device__ __forceinline__ void add(Job job) { jobs[atomicAdd(&count, 1)] = job; }
+};
+
 struct DispatchTables {
   // By [source, whether before this block's slice or not, local expert]. Then the first of each two becomes the number
   // of the expert's rows before the slice.
   int32_t tally[2 * (kDecodeExperts + kDecodeWarps)];
   uint32_t arrived[kDecodeTokens / 32];  // Compact: a bit for each [source, token] that comes here.
-  int32_t warp_rows[kWarpLanes];       // The aligned rows of each 32 experts.
+  int32_t warp_rows[kWarpLanes];         // The aligned rows of each 32 experts.
   DecodeJobs arrivals;
   uint64_t slice_ids[kDecodeRoutes];  // [source, token of the slice, word]
   Target targets[kDecodeRoutes];
@@ -74,7 +81,8 @@ struct DecodePlan {
         if (static_cast<uint64_t>(id + 1) > static_cast<uint64_t>(call.ids.placement.experts)) bad_column = first + i;
         word |= static_cast<uint64_t>(id & IdWord::kNone) << (i * IdWord::kBits);
       }
-      if (bad_column < 0) [[likely]] return channel.post_to_all(ids_of(call.rank, slice.first) + index, word);
+      if (bad_column < 0) [[likely]]
+        return channel.post_to_all(ids_of(call.rank, slice.first) + index, word);
       channel.fail(Problem::kBadId, bad_column, token, call.ids[token * topk + bad_column], call.ids.placement.experts);
     });
   }
@@ -96,10 +104,12 @@ struct DecodePlan {
   __device__ __forceinline__ void receive_sizes() const {
     int tokens = 0;
     if (team.lane() < call.ranks.value) {
-      const auto theirs = static_cast<uint32_t>(channel.take(team.lane() * kFieldCount + kTokens, team.lane(), Phase::kHeader));
+      const auto theirs =
+          static_cast<uint32_t>(channel.take(team.lane() * kFieldCount + kTokens, team.lane(), Phase::kHeader));
       // A rank that disagrees may send more, and the headers are compared only later.
       tokens = smaller(theirs, call.fields[kTokenLimit]);
     }
+    __syncwarp();
     tables().sizes[team.lane()] = tokens;
     const Share share = share_of(call, team.channel(), team.most(tokens));
     if (team.lane() == 0) tables().share = share;
@@ -134,6 +144,7 @@ struct DecodePlan {
         atomicOr(&tables().arrived[bit / 32], 1U << (bit % 32));
       }
     }
+    __syncwarp();
   }
 
   struct Column {
@@ -214,12 +225,14 @@ struct DecodePlan {
                                      : Route{row, static_cast<uint16_t>(expert), static_cast<uint8_t>(lane.column),
                                              static_cast<uint8_t>(count)};
       const int place = expert >= 0 ? nth : count + lane.column - nth;
-      if (exists && share.has_tail) call.routing.routes[(start + slice.first + first + lane.token) * topk + place] = route;
+      if (exists && share.has_tail)
+        call.routing.routes[(start + slice.first + first + lane.token) * topk + place] = route;
       if (expert < 0) continue;
       tables().targets[token_index + nth] = {call.out + call.out_strides.offset(row, expert), route};
       if (nth > 0) continue;
       tables().arrivals.add({channel.slots(source) + call.geometry.slots_offset(share.slice, first + lane.token, true),
-                             token_index, static_cast<int16_t>(call.compact() ? 1 : count), static_cast<int16_t>(source)});
+                             token_index, static_cast<int16_t>(call.compact() ? 1 : count),
+                             static_cast<int16_t>(source)});
     }
   }
 
@@ -267,12 +280,17 @@ struct DecodePlan {
     const uint32_t same_owner = __match_any_sync(kAllLanes, owner) & lane.same_token;
     const int last = 31 - __clz(same_owner);
     const uint32_t lasts = team.ballot(last == team.lane()) & chosen;
-    const uint32_t owners = __reduce_or_sync(lane.same_token, id < 0 ? 0 : 1U << owner);
+    uint32_t lower_ranks = 0;
+#pragma unroll 1
+    for (int rank = 0; rank < call.ranks.value; ++rank) {
+      const uint32_t theirs = team.ballot(owner == rank);
+      lower_ranks |= rank < owner ? theirs : 0;
+    }
     const auto bits = [](uint32_t mask) { return static_cast<uint8_t>(__popc(mask)); };
     return {0, static_cast<int16_t>(id - call.ids.placement.first(owner)), static_cast<int16_t>(owner),
             Order{bits(same_owner & lane.below), static_cast<uint8_t>(last - team.lane() + lane.column),
-                  bits(owners & ((1U << (owner & 31)) - 1)), bits(lasts & lane.below), bits(chosen & lane.below),
-                  bits(lasts), bits(chosen)}};
+                  bits(lasts & lower_ranks), bits(lasts & lane.below), bits(chosen & lane.below), bits(lasts),
+                  bits(chosen)}};
   }
 
   /// By a whole warp. Lanes with the same expert take its next rows in order.

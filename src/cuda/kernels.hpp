@@ -6,37 +6,23 @@
 
 namespace expertway::cuda {
 
-#ifndef WW
-#define WW 14
-#endif
-#ifndef DROWS
-#define DROWS 4
-#endif
-#ifndef SROWS
-#define SROWS 3
-#endif
-#ifndef DW
-#define DW 24
-#endif
-inline constexpr int kWorkerWarps = WW;
+// The most warps with which no kernel spills registers. A spill in a row loop costs a tenth of the speed or more.
+inline constexpr int kWorkerWarps = 14;
 inline constexpr int kBlockThreads = (kWorkerWarps + 2) * 32;
 
-#ifndef DCAST
-#define DCAST 1024
-#endif
-#ifndef POL
-#define POL 0
-#endif
 // Long pieces keep more bytes in flight for each instruction. Short ones give every warp a share of a small batch.
-inline constexpr PieceSizes kStreamingPieces{.copy_bytes = 7168, .cast_elements = 1024, .sum_bytes = 2048, .tail_with_row = true};
-inline constexpr PieceSizes kDecodePieces{.copy_bytes = 4096, .cast_elements = DCAST, .sum_bytes = 1024, .tail_with_row = false};
+inline constexpr PieceSizes kStreamingPieces{
+    .copy_bytes = 7168, .cast_elements = 1024, .sum_bytes = 2048, .tail_with_row = true};
+inline constexpr PieceSizes kDecodePieces{
+    .copy_bytes = 4096, .cast_elements = 1024, .sum_bytes = 1024, .tail_with_row = false};
 
-inline constexpr int kDecodeWarps = DW;
+inline constexpr int kDecodeWarps = 24;
 inline constexpr int kDecodeThreads = kDecodeWarps * 32;
 inline constexpr int kPlanningWarps = kDecodeWarps - 3;
 // The sizes of the decode kernels' tables.
 inline constexpr int kDecodeRoutes = 2048;  // Of one slice of every rank.
-inline constexpr int kDecodeSlice = 256;
+inline constexpr int kDecodeSlice = 64;
+inline constexpr int kDecodeChoices = 512;  // Of one slice.
 inline constexpr int kDecodeTokens = 8192;  // Of all ranks.
 inline constexpr int kDecodeExperts = 1024;
 inline constexpr int kDecodeScratchBytes = 92 << 10;

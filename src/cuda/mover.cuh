@@ -28,7 +28,8 @@ class Mover {
 
   /// `meanwhile` runs while the loads are in flight.
   template <class Target, class Meanwhile>
-  __device__ __forceinline__ void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target, Meanwhile meanwhile) const {
+  __device__ __forceinline__ void copy(Copy kind, const std::byte* from, Range bytes, int targets, Target target,
+                                       Meanwhile meanwhile) const {
     constexpr int kVectors = kPieces.copy_bytes / kStep;
     const int offset = bytes.first + lane() * kVectorBytes;
     const int left = bytes.count - lane() * kVectorBytes;
@@ -105,7 +106,7 @@ class Mover {
 
   __device__ __forceinline__ void sum(Copy kind, std::byte* to, DType /*dtype*/, Range bytes, const Term* terms,
                                       int count) const {
-    sum_vectors<kPieces.sum_bytes / kStep, (kDecode ? DROWS : SROWS)>(kind, to, bytes, terms, count);
+    sum_vectors<kPieces.sum_bytes / kStep, kRowsInFlight>(kind, to, bytes, terms, count);
   }
 
   __device__ __forceinline__ void fill(std::byte* to, Range bytes, uint8_t value) const {
@@ -129,13 +130,15 @@ class Mover {
   }
 
  private:
+  static constexpr int kRowsInFlight = kDecode ? 4 : 3;
   static constexpr int kStep = kWarpLanes * kVectorBytes;
 
-  __device__ static Keep keep_for(Copy kind) { return (POL & 2) || kind == Copy::kToSlot ? Keep::kNormally : Keep::kBriefly; }
+  __device__ static Keep keep_for(Copy kind) { return kind == Copy::kToSlot ? Keep::kNormally : Keep::kBriefly; }
 
   /// `kRows` are in flight at a time: more would not leave registers for the sums.
   template <int kVectors, int kRows>
-  __device__ __forceinline__ void sum_vectors(Copy kind, std::byte* to, Range bytes, const Term* terms, int count) const {
+  __device__ __forceinline__ void sum_vectors(Copy kind, std::byte* to, Range bytes, const Term* terms,
+                                              int count) const {
     const int end = bytes.first + bytes.count;
     const int first = bytes.first + lane() * kVectorBytes;
     // Lanes past the end load the last vector again, which is cheaper than a condition on every load.
@@ -145,7 +148,7 @@ class Mover {
     const auto load = [&](const Term& term, uint4(&vectors)[kVectors]) {
 #pragma unroll
       for (int i = 0; i < kVectors; ++i) {
-        vectors[i] = load_vector<kAligned>(term.row + offsets[i], end - offsets[i], (POL & 1) && kind != Copy::kToSlot ? Keep::kNormally : Keep::kBriefly);
+        vectors[i] = load_vector<kAligned>(term.row + offsets[i], end - offsets[i], Keep::kBriefly);
       }
     };
     Floats<Element> sums[kVectors] = {};

@@ -9,19 +9,12 @@ namespace expertway::cuda {
 /// How long a line should stay in L2.
 enum class Keep : uint8_t { kNormally, kBriefly };
 
-__device__ __forceinline__ uint64_t evict_first() {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-  return policy;
-}
-
-// Rows bypass L1: each is used once, and a slot's last contents may still be there.
 __device__ __forceinline__ uint4 load_16(const void* from, Keep keep) {
   uint4 value;
   if (keep == Keep::kBriefly) {
-    asm volatile("ld.global.cg.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+    asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(from), "l"(evict_first()));
+                 : "l"(from));
   } else {
     asm volatile("ld.global.cg.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
@@ -43,8 +36,7 @@ __device__ __forceinline__ void store_16(void* to, uint4 value, Keep keep) {
 /// The address and the size are multiples of 16. Does nothing before Hopper.
 __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes),
-               "l"(evict_first()));
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 #endif
 }
 
@@ -70,6 +62,7 @@ __device__ __forceinline__ void store_release_shared(uint64_t* word, uint64_t va
 /// Barrier `id` among that many threads, which may reach it from different places. Returns whether all passed true.
 __device__ __forceinline__ bool barrier_and(int id, int threads, bool value) {
   uint32_t all;
+  __syncwarp();
   asm volatile(
       "{ .reg .pred mine, everyones;\n"
       "  setp.ne.u32 mine, %1, 0;\n"

@@ -56,7 +56,6 @@ struct Signals {
     const bool to_the_end = watch == kToTheEnd;
     uint64_t seen = 0;
     while (!workers_are_done()) {
-      if (call.acquire && line.slowest(team, call, false).pack() == seen) continue;
       const Progress progress = line.slowest(team, call);
       if (progress.pack() == seen) continue;
       seen = progress.pack();

@@ -15,7 +15,7 @@ class Team : public Mover<Element, kAligned, kTeamWarps == kDecodeWarps> {
   static constexpr int kLanes = kWarpLanes;
   using Mover<Element, kAligned, kTeamWarps == kDecodeWarps>::lane;
 
-  __device__ Team(Signals& signals, const Launch& launch) : launch_(launch), signals_(signals) {}
+  __device__ explicit Team(Signals& signals) : signals_(signals) {}
 
   __device__ static int channel() { return static_cast<int>(blockIdx.x); }
   [[nodiscard]] __device__ int warp() const { return warp_ - first_warp_; }
@@ -104,24 +104,11 @@ class Team : public Mover<Element, kAligned, kTeamWarps == kDecodeWarps> {
   __device__ static int64_t now_ns() { return global_timer_ns(); }
 
   /// Not sooner: the next kernel's blocks could take the SMs that a peer on this GPU needs in order to answer.
-  __device__ void no_more_waits() const { if (launch_.pdl == 1) allow_next_kernel(); }
-
-  __device__ void mark(int point) const {
-#ifdef EXPERTWAY_TRACE
-    if (launch_.trace && thread() == 0) {
-      auto* at = reinterpret_cast<int64_t*>(launch_.trace) + (trace_row * 132 + blockIdx.x) * 16;
-      at[point] = clock64();
-      if (point == 0) at[14] = global_timer_ns();
-      if (point == 9) at[15] = global_timer_ns();
-    }
-#endif
-  }
-  int trace_row = 0;
+  __device__ static void no_more_waits() { allow_next_kernel(); }
 
  private:
   static constexpr int kTeamBarrier = 1;  // Barrier 0 is the whole block's.
 
-  const Launch& launch_;
   Signals& signals_;
   // Through a shuffle, which tells the compiler that it is uniform: branches on it then cost less.
   int warp_ = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kLanes), 0);
@@ -136,9 +123,7 @@ __global__ __launch_bounds__(kBlockThreads, 1) void run_channels(const __grid_co
   signals.reset();
   __syncthreads();
   await_earlier_kernel();
-  Team<Element, kAligned, kWorkerWarps> team(signals, call);
-  team.trace_row = std::is_same_v<AnyCall, CombineCall> ? 1 : 0;
-  if constexpr (std::is_same_v<AnyCall, DispatchCall>) if (call.runs(kCount)) team.trace_row = 2;
+  Team<Element, kAligned, kWorkerWarps> team(signals);
   if (team.warp() < kWorkerWarps) {
     run(team, call);
     team.finish();
@@ -147,20 +132,18 @@ __global__ __launch_bounds__(kBlockThreads, 1) void run_channels(const __grid_co
   }
 }
 
-/// `instance<Element, kAligned>()` for a call's row type and alignment. Rows of other types are only ever copied.
+template <class Element, bool kAligned>
+struct Variant {};
+
+/// `instance(Variant)` for a call's row type and alignment. Rows of other types are only ever copied.
 template <class Instance>
-const void* pick_kernel([[maybe_unused]] DType dtype, [[maybe_unused]] bool aligned, Instance instance) {
-#ifdef EXPERTWAY_QUICK
-  return reinterpret_cast<const void*>(instance.template operator()<__nv_bfloat16, true>());
-#else
-  const auto pick = [&]<class Element> {
-    return reinterpret_cast<const void*>(aligned ? instance.template operator()<Element, true>()
-                                                 : instance.template operator()<Element, false>());
+const void* pick_kernel(DType dtype, bool aligned, Instance instance) {
+  const auto pick = [&]<class Element>(Variant<Element, true> variant) {
+    return reinterpret_cast<const void*>(aligned ? instance(variant) : instance(Variant<Element, false>{}));
   };
-  if (dtype == DType::kFloat32) return pick.template operator()<float>();
-  if (dtype == DType::kFloat16) return pick.template operator()<__half>();
-  return pick.template operator()<__nv_bfloat16>();
-#endif
+  if (dtype == DType::kFloat32) return pick(Variant<float, true>{});
+  if (dtype == DType::kFloat16) return pick(Variant<__half, true>{});
+  return pick(Variant<__nv_bfloat16, true>{});
 }
 
 }  // namespace expertway::cuda

@@ -12,6 +12,8 @@ namespace EXPERTWAY_INSTRUCTION_SET {
 namespace {
 
 constexpr size_t kSumPairs = 4;  // Enough to hide the latency of an FMA, and few enough to stay in registers.
+constexpr size_t kLineBytes = 64;
+constexpr size_t kPrefetchBytes = 1024;  // The hardware's own prefetcher stops at the end of each page.
 constexpr size_t kGroupPairs = kScaleGroup / kPairElements;
 
 template <class Type>
@@ -43,6 +45,9 @@ void sum_block(std::byte* to, std::span<const WeightedRow> terms, size_t first, 
   std::array<Pair, kSumPairs> sums{};
   for (const WeightedRow& term : terms) {
     const Floats weight = splat(term.weight);
+    for (size_t line = 0; line < kSumPairs * sizeof(typename Type::Stored); line += kLineBytes) {
+      __builtin_prefetch(term.row + (first * kElementBytes<Type>)+kPrefetchBytes + line);
+    }
     read_block<Type, kSumPairs>(term.row, first, count, [&](size_t p, const Pair& values) {
       sums[p] = {fma(values[0], weight, sums[p][0]), fma(values[1], weight, sums[p][1])};
     });
