@@ -6,6 +6,8 @@ samples alternate so that both meet the same machine load. Times are millisecond
 
 import argparse
 import json
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,10 +32,11 @@ def measure(rank: Rank, case: Case) -> dict[str, list[float]]:
             batch = exchange.dispatch(x, ids, weights, exact=True, out=rows)
             return exchange.combine(batch.x, batch, out=out)
 
-        def gloo_round_trip() -> Tensor:
-            return baseline.round_trip(x, ids, weights)
-
-        trips = {"expertway_ms": round_trip, "gloo_ms": gloo_round_trip}
+        trips: dict[str, Callable[[], Tensor]] = {
+            "expertway_ms": round_trip,
+            "gloo_ms": partial(baseline.round_trip, x, ids, weights, chunked=False),
+            "chunked_gloo_ms": partial(baseline.round_trip, x, ids, weights, chunked=True),
+        }
         for name, trip in trips.items():
             require_close(name, trip(), x * weights.sum(1, keepdim=True))
         samples: dict[str, list[float]] = {name: [] for name in trips}
@@ -61,11 +64,12 @@ def main() -> None:
         for tokens in args.tokens:
             samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape))
             times = {name: round(median_of_slowest([each[name] for each in samples]), 3) for name in samples[0]}
-            ours, theirs = times["expertway_ms"], times["gloo_ms"]
+            ours, theirs, chunked = times.values()
             if args.json:
                 print(json.dumps({"tokens": tokens, **shape, **times, "ratio": theirs / ours}), flush=True)
             else:
-                print(f"{tokens:>6} tokens: {ours:8.2f} ms, gloo {theirs:8.2f} ms, {theirs / ours:.2f}x", flush=True)
+                gloo = f"gloo {theirs:8.2f} ms, {theirs / ours:.2f}x; chunked {chunked:8.2f} ms, {chunked / ours:.2f}x"
+                print(f"{tokens:>6} tokens: {ours:8.2f} ms; {gloo}", flush=True)
 
 
 if __name__ == "__main__":

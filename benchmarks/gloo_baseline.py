@@ -12,20 +12,25 @@ from expertway.launch import Rank
 from workload import Case
 
 # embedding_bag cannot write into a given tensor. Results this small stay in the cache and in the allocator's hands,
-# whereas one large result would be mapped and faulted in afresh on every call.
-BAGS_PER_CALL = 128
+# whereas one large result is mapped and faulted in afresh on every call.
+CHUNK_BAGS = 128
 
 
-def _sum_bags(out: Tensor, rows: Tensor, members: Tensor, sizes: Tensor, weights: Tensor | None = None) -> Tensor:
-    """out[i] is the sum of the next sizes[i] rows that `members` names."""
-    offsets = pad(sizes.cumsum(0), (1, 0))
-    bounds = offsets.tolist()
-    for first in range(0, len(sizes), BAGS_PER_CALL):
-        end = min(first + BAGS_PER_CALL, len(sizes))
+def _sum_bags(_out: Tensor, rows: Tensor, members: Tensor, sizes: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Row i of the result is the sum of the next sizes[i] rows that `members` names."""
+    return embedding_bag(members, rows, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=weights)
+
+
+def _sum_bags_in_chunks(
+    out: Tensor, rows: Tensor, members: Tensor, sizes: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    bounds = pad(sizes.cumsum(0), (1, 0)).tolist()
+    for first in range(0, len(sizes), CHUNK_BAGS):
+        end = min(first + CHUNK_BAGS, len(sizes))
         part = slice(bounds[first], bounds[end])
-        factors = None if weights is None else weights[part]
-        starts = offsets[first:end] - part.start
-        out[first:end] = embedding_bag(members[part], rows, starts, mode="sum", per_sample_weights=factors)
+        out[first:end] = _sum_bags(
+            out, rows, members[part], sizes[first:end], None if weights is None else weights[part]
+        )
     return out[: len(sizes)]
 
 
@@ -38,8 +43,9 @@ class GlooBaseline:
             for rows_per_token in (rank.size, rank.size, rank.size * case.topk, 1)
         )
 
-    def round_trip(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """The experts are the identity."""
+    def round_trip(self, x: Tensor, ids: Tensor, weights: Tensor, chunked: bool) -> Tensor:
+        """The experts are the identity. Unless `chunked`, each sum is one call of embedding_bag."""
+        sum_bags = _sum_bags_in_chunks if chunked else _sum_bags
         # One copy of a token goes to each rank that it chose.
         wanted = torch.zeros(len(x), self.rank.size, dtype=torch.bool).scatter_(1, ids // self.local_experts, True)
         token = wanted.T.nonzero()[:, 1]
@@ -57,9 +63,9 @@ class GlooBaseline:
         y = torch.index_select(visitors, 0, here.nonzero()[order, 0], out=self.expert_rows[: len(order)])
 
         # Each rank sums its experts' rows, and the home sums the ranks'.
-        partial = _sum_bags(self.visiting_rows, y, order.argsort(), here.sum(1), their_weights[here].to(y.dtype))
+        partial = sum_bags(self.visiting_rows, y, order.argsort(), here.sum(1), their_weights[here].to(y.dtype))
         returned = self._all_to_all(partial, received, sent, self.home_rows)
-        return _sum_bags(self.out, returned, token.argsort(stable=True), wanted.sum(1))
+        return sum_bags(self.out, returned, token.argsort(stable=True), wanted.sum(1))
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int], buffer: Tensor | None = None) -> Tensor:
         out = rows.new_empty(sum(received), *rows.shape[1:]) if buffer is None else buffer[: sum(received)]

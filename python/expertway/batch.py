@@ -8,7 +8,7 @@ from expertway._native import Routing
 
 
 class Batch(NamedTuple):
-    """The rows that this rank's experts received. `routing` alone is enough to replay or combine, but has no weights."""
+    """The rows that this rank's experts received. `routing` alone can replay or combine, but has no weights."""
 
     x: Tensor
     scales: Tensor | None
