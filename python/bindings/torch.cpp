@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <string>
 
 #include "core/require.hpp"
 
@@ -27,7 +26,8 @@ struct Torch {
 
   Torch() {
     for (int index = 0; index < kDTypeCount; ++index) {
-      dtypes[index] = module.attr(std::string(name_of(static_cast<DType>(index))).c_str());
+      const std::string_view name = name_of(static_cast<DType>(index));
+      dtypes[index] = module.attr(nb::str(name.data(), name.size()));
     }
   }
 

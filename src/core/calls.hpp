@@ -101,6 +101,10 @@ struct Ids {
   [[nodiscard]] EXPERTWAY_SHARED bool names_expert(int64_t id) const {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(placement.experts);
   }
+  /// An expert, or -1.
+  [[nodiscard]] EXPERTWAY_SHARED bool allows(int64_t id) const {
+    return static_cast<uint64_t>(id) + 1 <= static_cast<uint64_t>(placement.experts);
+  }
 };
 
 struct DispatchCall : RoutedCall {

@@ -23,7 +23,9 @@ class Dispatch {
   EXPERTWAY_SHARED void run() {
     if (call_.steps == kClear) return clear_after_decode();
     exchange();
-    if (!channel_.close() && !call_.replay) experts_.abandon();
+    if (channel_.close()) return;
+    if (!call_.replay) experts_.abandon();
+    if (call_.out_ids != nullptr) rows_.clear_ids(0);
   }
 
  private:

@@ -6,6 +6,9 @@
 
 namespace expertway {
 
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): indices are under kMaxChoices, and
+// 64-bit arithmetic is slow on the GPU.
+
 /// A channel tallies the batch up to its slice by itself. That repeats cheap work, but needs no grid-wide barrier.
 template <class Team>
 class HomePlan {
@@ -31,7 +34,13 @@ class HomePlan {
       const bool whole_batch = posts_counts && done == 0;
       int32_t* counters = whole_batch ? totals() : earlier();
       const Range tile = slice.part(done, tile_tokens);
-      if (whole_batch || !call_.compact()) tally_experts(team_, call_.ids, call_.topk.value, uncounted, counters);
+      if (whole_batch || !call_.compact()) {
+        // Channel 0 sees every id before it posts the counts, so no rank gets a summary of a bad batch.
+        const int bad = tally_experts(team_, call_.ids, call_.topk.value, uncounted, counters);
+        if (bad >= 0 && whole_batch) {
+          channel_.fail(Problem::kBadId, bad % call_.topk.value, bad / call_.topk.value, call_.ids[bad], experts());
+        }
+      }
       if (call_.compact()) tally_ranks(team_, call_.ids, call_.topk.value, uncounted, counters + experts());
       load_tile(tile);
       if (!channel_.sync()) return false;
@@ -73,16 +82,11 @@ class HomePlan {
     return call_.compact() ? experts() + call_.ids.placement.owner(id) : id;
   }
 
-  EXPERTWAY_SHARED void load_tile(Range tile) {
+  EXPERTWAY_SHARED void load_tile(Range tile) const {
     const int topk = call_.topk.value;
     each(team_, tile.count * topk, [&](int index) {
       const int64_t id = call_.ids[tile.first * topk + index];
-      const bool chosen = call_.ids.names_expert(id);
-      if (!chosen && id != -1) {
-        const int token = call_.topk.divide(index);
-        channel_.fail(Problem::kBadId, index - token * topk, tile.first + token, id, experts());
-      }
-      team_.scratch(call_.tile)[index] = chosen ? counter_of(static_cast<int>(id)) : -1;
+      team_.scratch(call_.tile)[index] = call_.ids.names_expert(id) ? counter_of(static_cast<int>(id)) : -1;
     });
   }
 
@@ -208,5 +212,7 @@ class HomePlan {
   Channel<Team>& channel_;
   const DispatchCall& call_;
 };
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace expertway

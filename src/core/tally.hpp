@@ -7,10 +7,11 @@
 namespace expertway {
 
 template <class Team, class Id>
-EXPERTWAY_SHARED void tally_ids(const Team& team, const Ids& ids, const Id* data, Range indices, int32_t* counters) {
+EXPERTWAY_SHARED int tally_ids(const Team& team, const Ids& ids, const Id* data, Range indices, int32_t* counters) {
   // One channel may go through a whole batch, and a trip to memory takes as long as counting this many.
   constexpr int kInFlight = 16;
   const int end = indices.first + indices.count;
+  int bad = -1;
   EXPERTWAY_NO_UNROLL
   for (int first = indices.first + team.thread(); first < end; first += kInFlight * team.threads()) {
     Id chosen[kInFlight];  // NOLINT(*-avoid-c-arrays)
@@ -18,21 +19,20 @@ EXPERTWAY_SHARED void tally_ids(const Team& team, const Ids& ids, const Id* data
       const int index = first + i * team.threads();
       chosen[i] = index < end ? data[index] : -1;
     }
-    for (const Id id : chosen) {
-      if (ids.names_expert(id)) team.add(counters + static_cast<int>(id));
+    for (int i = 0; i < kInFlight; ++i) {
+      if (ids.names_expert(chosen[i])) team.add(counters + static_cast<int>(chosen[i]));
+      if (!ids.allows(chosen[i])) bad = first + i * team.threads();
     }
   }
+  return bad;
 }
 
-/// Adds each of the tokens' choices to `counters[expert]`.
+/// Adds each of the tokens' choices to `counters[expert]`. Returns the index of a bad id that this thread saw, or -1.
 template <class Team>
-EXPERTWAY_SHARED void tally_experts(const Team& team, const Ids& ids, int topk, Range tokens, int32_t* counters) {
+EXPERTWAY_SHARED int tally_experts(const Team& team, const Ids& ids, int topk, Range tokens, int32_t* counters) {
   const Range indices{tokens.first * topk, tokens.count * topk};
-  if (ids.wide) {
-    tally_ids(team, ids, static_cast<const int64_t*>(ids.data), indices, counters);
-  } else {
-    tally_ids(team, ids, static_cast<const int32_t*>(ids.data), indices, counters);
-  }
+  return ids.wide ? tally_ids(team, ids, static_cast<const int64_t*>(ids.data), indices, counters)
+                  : tally_ids(team, ids, static_cast<const int32_t*>(ids.data), indices, counters);
 }
 
 /// Calls `visit(rank)` once for each rank that holds one of the token's experts.

@@ -44,6 +44,11 @@ class OnDevice {
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
+struct LastCall {
+  Stream stream = nullptr;
+  uint64_t capture = UINT64_MAX;  // Matches no stream's until there has been a call.
+};
+
 struct Kernel {
   const void* function;
   int threads;
@@ -161,11 +166,14 @@ class CudaBackend final : public Backend {
     tensor.owner = {tensor.data, [stream](void* data) { cudaFreeAsync(data, native(stream)); }};
   }
 
-  [[nodiscard]] bool capturing(Stream stream) const override { return capture_of(stream) != 0; }
+  [[nodiscard]] bool capturing(Stream stream) const override {
+    const OnDevice scope(device_);
+    return capture_of(stream) != 0;
+  }
 
   [[nodiscard]] bool busy() const override {
     const OnDevice scope(device_);
-    const cudaError_t status = cudaStreamQuery(native(last_stream_));
+    const cudaError_t status = cudaStreamQuery(native(eager_.stream));
     if (status != cudaErrorNotReady) check(status, "run a kernel");
     return status == cudaErrorNotReady;
   }
@@ -173,13 +181,13 @@ class CudaBackend final : public Backend {
   void synchronize(Stream stream) override {
     const OnDevice scope(device_);
     check(cudaStreamSynchronize(native(stream)), "wait for a stream");
-    check(cudaStreamSynchronize(native(last_stream_)), "wait for a stream");
+    check(cudaStreamSynchronize(native(eager_.stream)), "wait for a stream");
   }
 
   void read(void* to, const void* from, size_t bytes) override {
     const OnDevice scope(device_);
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(last_stream_)), "read the window");
-    synchronize(last_stream_);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(eager_.stream)), "read the window");
+    synchronize(eager_.stream);
   }
 
  private:
@@ -192,8 +200,7 @@ class CudaBackend final : public Backend {
   }
 
   /// The id of the capture that the stream is in, or zero.
-  [[nodiscard]] uint64_t capture_of(Stream stream) const {
-    const OnDevice scope(device_);
+  [[nodiscard]] static uint64_t capture_of(Stream stream) {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     // The default stream cannot be captured, and asking about it is an error while another stream is.
@@ -204,13 +211,14 @@ class CudaBackend final : public Backend {
   template <class AnyCall>
   void launch_in_order(Kernel kernel, const AnyCall& call, Stream stream) {
     const OnDevice scope(device_);
-    // A graph cannot wait for work outside it: whoever replays it orders it.
-    if (launched_ && stream != last_stream_ && capture_of(stream) == capture_of(last_stream_)) {
-      check(cudaEventRecord(handover_.get(), native(last_stream_)), "mark the last call's stream");
+    // A graph cannot wait for work outside it, so captured calls are ordered apart: whoever replays it orders it.
+    const uint64_t capture = capture_of(stream);
+    LastCall& last = capture == 0 ? eager_ : captured_;
+    if (last.stream != stream && last.capture == capture && capture_of(last.stream) == capture) {
+      check(cudaEventRecord(handover_.get(), native(last.stream)), "mark the last call's stream");
       check(cudaStreamWaitEvent(native(stream), handover_.get(), 0), "wait for the last call's stream");
     }
-    last_stream_ = stream;
-    launched_ = true;
+    last = {stream, capture};
     launch_kernel(kernel, call, stream);
   }
 
@@ -234,8 +242,8 @@ class CudaBackend final : public Backend {
   std::shared_ptr<Report> report_;
   std::shared_ptr<CUevent_st> handover_;
   Windows windows_;
-  Stream last_stream_ = nullptr;
-  bool launched_ = false;
+  LastCall eager_;
+  LastCall captured_;
 };
 
 }  // namespace

@@ -4,6 +4,9 @@
 
 namespace expertway::cuda {
 
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): indices are within the tables, and
+// 64-bit arithmetic is slow on the GPU.
+
 struct CombineTables {
   // Pushes to peers, pushes to this rank itself, then the sums.
   enum Stage : uint8_t { kToPeers, kToSelf, kSums };
@@ -174,5 +177,7 @@ const void* decode_combine_kernel(DType dtype, bool aligned) {
     return run_decode<CombineCall, DecodeCombine, Element, kAligned>;
   });
 }
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace expertway::cuda

@@ -19,6 +19,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
     }
     channel.close();
     ExpertPlan(team, channel, call).abandon();
+    if (call.compact()) DispatchRows(team, channel, call).clear_ids(0);
   }
 
  private:

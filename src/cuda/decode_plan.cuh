@@ -7,6 +7,9 @@
 
 namespace expertway::cuda {
 
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): indices are within the tables, and
+// 64-bit arithmetic is slow on the GPU.
+
 /// Ids travel four to a tagged word, and each token starts a new word.
 struct IdWord {
   static constexpr int kIds = 4;
@@ -78,7 +81,7 @@ struct DecodePlan {
 #pragma unroll
       for (int i = 0; i < IdWord::kIds; ++i) {
         const int64_t id = first + i < topk ? call.ids[token * topk + first + i] : -1;
-        if (static_cast<uint64_t>(id + 1) > static_cast<uint64_t>(call.ids.placement.experts)) bad_column = first + i;
+        if (!call.ids.allows(id)) bad_column = first + i;
         word |= static_cast<uint64_t>(id & IdWord::kNone) << (i * IdWord::kBits);
       }
       if (bad_column < 0) [[likely]]
@@ -317,5 +320,7 @@ struct DecodePlan {
     if (source == 0) call.routing.source_starts[0] = 0;
   }
 };
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace expertway::cuda

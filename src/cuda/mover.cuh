@@ -14,6 +14,9 @@
 
 namespace expertway::cuda {
 
+// NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): offsets are under kMaxRowBytes, and
+// 64-bit arithmetic is slow on the GPU.
+
 inline constexpr int kWarpLanes = 32;
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
@@ -69,7 +72,7 @@ class Mover {
                                        : uint4{};
     }
     // A stage at a time over all the vectors, so that their shuffles overlap.
-    float amax[kVectors];
+    float amax[kVectors] = {};
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) amax[i] = largest_magnitude<Element>(vectors[i]);
 #pragma unroll
@@ -178,5 +181,7 @@ class Mover {
     }
   }
 };
+
+// NOLINTEND(bugprone-implicit-widening-of-multiplication-result)
 
 }  // namespace expertway::cuda

@@ -59,14 +59,14 @@ __device__ __forceinline__ void store_release_shared(uint64_t* word, uint64_t va
   asm volatile("st.release.cta.shared.u64 [%0], %1;" ::"r"(shared_address(word)), "l"(value) : "memory");
 }
 
-/// Barrier `id` among that many threads, which may reach it from different places. Returns whether all passed true.
+/// Barrier `id` among whole warps, which may reach it from different places. Returns whether all passed true.
 __device__ __forceinline__ bool barrier_and(int id, int threads, bool value) {
   uint32_t all;
   __syncwarp();
   asm volatile(
       "{ .reg .pred mine, everyones;\n"
       "  setp.ne.u32 mine, %1, 0;\n"
-      "  barrier.cta.red.and.pred everyones, %2, %3, mine;\n"
+      "  barrier.cta.red.and.aligned.pred everyones, %2, %3, mine;\n"
       "  selp.u32 %0, 1, 0, everyones; }"
       : "=r"(all)
       : "r"(static_cast<uint32_t>(value)), "r"(id), "r"(threads)

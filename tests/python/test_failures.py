@@ -53,6 +53,25 @@ def test_a_bad_id(pool, trip, bad):
     pool.run(3, send_a_bad_id, trip, bad)
 
 
+def read_a_failed_batch(rank, sizes):
+    x = torch.randn(32, 256, device=rank.device)
+    ids = torch.randint(8, (32, 2), device=rank.device)
+    ids[15, 1] = 8
+    with new_exchange(rank, sms=4) as exchange:
+        # The GPU is kept busy so that the call returns its batch before the kernel has failed.
+        torch.cuda._sleep(10**8)
+        batch = exchange.dispatch(x, ids, experts=8, layout="compact", **sizes)
+        with pytest.raises(expertway.BadIdError, match=r"topk_ids\[15, 1\] is 8"):
+            exchange.synchronize()
+    assert_same("counts", batch.counts, torch.zeros_like(batch.counts))
+    assert_same("ids", batch.ids, torch.full_like(batch.ids, -1))
+
+
+@pytest.mark.parametrize("sizes", [{"max_tokens": 32}, {"capacity": 32}], ids=["decode", "streaming"])
+def test_a_failed_dispatch_leaves_an_empty_batch_for_queued_kernels(gpu_pool, sizes):
+    gpu_pool.run(1, read_a_failed_batch, sizes)
+
+
 def overflow(rank, layout, needed, exact):
     trial = Trial(rank, Trip(tokens=7, experts=4, topk=2, routing="hot", layout=layout, capacity=needed))
     arguments, options = trial.dispatch_arguments()

@@ -170,7 +170,11 @@ class V2Buffer(BufferBase):
 
     def _plan_combine(self, handle: EPHandle, weights: Tensor | None, bias: Bias, num_sms: int) -> CombineOptions:
         at_home = handle.do_expand and not self.allow_multiple_reduction
-        options: CombineOptions = {"sum": "at_home" if at_home else "by_column", "sms": num_sms or handle.num_sms}
+        options: CombineOptions = {
+            "weighted": False,
+            "sum": "at_home" if at_home else "by_column",
+            "sms": num_sms or handle.num_sms,
+        }
         if bias is not None:
             options["bias"] = bias
         if weights is not None:
