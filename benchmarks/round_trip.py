@@ -18,7 +18,7 @@ from expertway.launch import LocalRanks, Rank
 from timing import median_of_slowest, settle, time_calls
 from workload import DECODE_CAPACITY, SCALE_GROUP, Case, Mode, Workload
 
-COLUMNS = "{:<10} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
+COLUMNS = "{:<11} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
 HEADINGS = (
     "mode",
     "ranks",

@@ -17,8 +17,9 @@ SCALE_GROUP = 128
 TOLERANCE = 2e-2
 
 # slabs: BF16 in, cast on the way, weighted combine. slabs-late: the same, with weights given only to combine.
+# slabs-split: the same again, as two halves per call and summed at home, which is how deep_ep's hooks run.
 # grouped and compact: FP8 rows with scales, unweighted combine.
-Mode = Literal["slabs", "slabs-late", "grouped", "compact"]
+Mode = Literal["slabs", "slabs-late", "slabs-split", "grouped", "compact"]
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Workload:
         self.x, self.ids, self.weights = make_inputs(rank, case)
         rows, scales = _quantize(self.x)
         self.sent = _dequantize(rows, scales)
-        self.dispatch_weights = None if case.mode == "slabs-late" else self.weights
+        self.dispatch_weights = None if case.mode in ("slabs-late", "slabs-split") else self.weights
         self.dispatch_options: expertway.DispatchOptions
         self.combine_options: expertway.CombineOptions = {}
         if case.mode == "compact":
@@ -89,14 +90,23 @@ class Workload:
             self.dispatch_options = {"layout": "slabs", "quantize": "fp8", "column_major_scales": True}
             if case.mode == "slabs-late":
                 self.combine_options = {"topk_weights": self.weights}
+            elif case.mode == "slabs-split":
+                self.combine_options = {"topk_weights": self.weights, "sum": "at_home"}
         self.y = torch.empty(0)
 
     def dispatch(self) -> expertway.Batch:
+        if self.case.mode == "slabs-split":
+            return self.exchange.send_dispatch(self.x, self.ids, **self.dispatch_options).receive()
         return self.exchange.dispatch(self.x, self.ids, self.dispatch_weights, **self.dispatch_options)
+
+    def combine(self, batch: expertway.Batch) -> Tensor:
+        if self.case.mode == "slabs-split":
+            return self.exchange.send_combine(self.y, batch, **self.combine_options).receive()
+        return self.exchange.combine(self.y, batch, **self.combine_options)
 
     def round_trip(self) -> Tensor:
         """The experts are left out: row order is repeatable, so their output from `check` serves every trip."""
-        return self.exchange.combine(self.y, self.dispatch(), **self.combine_options)
+        return self.combine(self.dispatch())
 
     def check(self) -> Tensor:
         """Makes one trip through stand-in experts and returns its output."""
@@ -106,7 +116,7 @@ class Workload:
         settle(self.rank)
         self.y = self._run_experts(batch)
         settle(self.rank)
-        out = self.exchange.combine(self.y, batch, **self.combine_options)
+        out = self.combine(batch)
         self.exchange.synchronize()
         settle(self.rank)
         require_close(str(self.case), out, self.sent * self._expected_factors()[:, None])

@@ -52,7 +52,13 @@ def test_the_example(launcher):
 def test_the_round_trip_benchmark_checks_every_mode():
     arguments = ["--device=cpu", "--ranks=2", "--sms=1", "--json", *SMALL]
     output = output_of(sys.executable, ROOT / "benchmarks/round_trip.py", *arguments)
-    assert [json.loads(line)["mode"] for line in output.splitlines()] == ["slabs", "slabs-late", "grouped", "compact"]
+    assert [json.loads(line)["mode"] for line in output.splitlines()] == [
+        "slabs",
+        "slabs-late",
+        "slabs-split",
+        "grouped",
+        "compact",
+    ]
 
 
 def test_the_cpu_benchmark_checks_both_sides():
