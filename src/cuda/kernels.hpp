@@ -6,7 +6,7 @@
 
 namespace expertway::cuda {
 
-// The most warps with which no kernel spills registers. A spill in a row loop costs a tenth of the speed or more.
+// The most warps with which no aligned kernel spills registers. A spill in a row loop costs a tenth of the speed.
 inline constexpr int kWorkerWarps = 14;
 inline constexpr int kBlockThreads = (kWorkerWarps + 2) * 32;
 
