@@ -77,15 +77,17 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
 
 
-def _without_weights(routing: Routing, options: CombineOptions) -> Routing:
-    """A routing holds no weights, so a sum that would have used its batch's must not go ahead without them."""
+def _routing_and_weights(batch: Batch | Routing, options: CombineOptions) -> tuple[Routing, Tensor | None]:
+    if isinstance(batch, Batch):
+        return batch.routing, batch.weights
+    # A routing holds no weights, so a sum that would have used its batch's must not go ahead without them.
     undecided = options.get("weighted") is None and options.get("topk_weights") is None
-    if undecided and isinstance(routing, Routing) and routing.weighted:
+    if undecided and isinstance(batch, Routing) and batch.weighted:
         raise InvalidArgumentError(
             "the dispatch had topk_weights, which its routing does not keep; "
             "pass the batch, or give topk_weights, or say weighted=False"
         )
-    return routing
+    return batch, None
 
 
 class Exchange:
@@ -161,9 +163,8 @@ class Exchange:
 
     def combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Tensor:
         """Brings the experts' rows `y` home and sums each token's, weighted if the batch has weights."""
-        if isinstance(batch, Batch):
-            return self._native.combine(y, batch.routing, batch.weights, options)
-        return self._native.combine(y, _without_weights(batch, options), None, options)
+        routing, weights = _routing_and_weights(batch, options)
+        return self._native.combine(y, routing, weights, options)
 
     def send_dispatch(
         self,
@@ -178,9 +179,7 @@ class Exchange:
 
     def send_combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Pending[Tensor]:
         """The send half of `combine`. The bias is read by the receive half."""
-        routing, weights = (
-            (batch.routing, batch.weights) if isinstance(batch, Batch) else (_without_weights(batch, options), None)
-        )
+        routing, weights = _routing_and_weights(batch, options)
         return Pending(self._native.send_combine(y, routing, weights, options), lambda out: out)
 
     def count_routes(self, topk_ids: Tensor, experts: int | None = None) -> RouteCounts:

@@ -8,6 +8,7 @@
 #include "core/collective.hpp"
 #include "core/require.hpp"
 #include "cuda/kernels.hpp"
+#include "memory/cuda_driver.hpp"
 
 namespace expertway {
 namespace {
@@ -16,18 +17,11 @@ constexpr int kOldestMajor = 8;
 constexpr int kFirstMajorWithEarlyLaunch = 9;
 constexpr int kStaticSharedBytes = 1024;  // More than `Signals`.
 
-void check(cudaError_t status, const char* action) {
-  if (status == cudaSuccess) [[likely]]
-    return;
-  cudaGetLastError();  // So that the next call does not report it again.
-  raise(ErrorCode::kSystem, "CUDA could not {}: {}", action, cudaGetErrorString(status));
-}
-
 class OnDevice {
  public:
   explicit OnDevice(Device device) : device_(device) {
-    check(cudaGetDevice(&before_), "find a GPU");
-    if (before_ != device_) check(cudaSetDevice(device_), "select the exchange's GPU");
+    CudaDriver::check(cudaGetDevice(&before_), "find a GPU");
+    if (before_ != device_) CudaDriver::check(cudaSetDevice(device_), "select the exchange's GPU");
   }
   OnDevice(const OnDevice&) = delete;
   OnDevice(OnDevice&&) = delete;
@@ -61,18 +55,19 @@ class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Device device) : device_(device) {
     int devices = 0;
-    check(cudaGetDeviceCount(&devices), "find a GPU");
+    CudaDriver::check(cudaGetDeviceCount(&devices), "find a GPU");
     require(device < devices, "device is cuda:{}, but there are {} GPUs", device, devices);
     const OnDevice scope(device_);
-    check(cudaGetDeviceProperties(&properties_, device_), "describe the GPU");
+    CudaDriver::check(cudaGetDeviceProperties(&properties_, device_), "describe the GPU");
     require(properties_.major >= kOldestMajor, "{} has compute capability {}.{}; {}.0 or later is needed",
             &properties_.name[0], properties_.major, properties_.minor, kOldestMajor);
 
     void* report = nullptr;
-    check(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable), "pin host memory");
+    CudaDriver::check(cudaHostAlloc(&report, sizeof(Report), cudaHostAllocMapped | cudaHostAllocPortable),
+                      "pin host memory");
     report_ = {new (report) Report{}, cudaFreeHost};
     cudaEvent_t event = nullptr;
-    check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
+    CudaDriver::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
     handover_ = {event, cudaEventDestroy};
 
     // This also loads the kernels now: loading one later could wait for another that is waiting for a peer.
@@ -161,8 +156,8 @@ class CudaBackend final : public Backend {
 
   void allocate(Tensor& tensor, Stream stream) override {
     const OnDevice scope(device_);
-    check(cudaMallocAsync(&tensor.data, std::max<int64_t>(tensor.extent_bytes(), 1), native(stream)),
-          "allocate an output");
+    CudaDriver::check(cudaMallocAsync(&tensor.data, std::max<int64_t>(tensor.extent_bytes(), 1), native(stream)),
+                      "allocate an output");
     tensor.owner = {tensor.data, [stream](void* data) { cudaFreeAsync(data, native(stream)); }};
   }
 
@@ -174,19 +169,20 @@ class CudaBackend final : public Backend {
   [[nodiscard]] bool busy() const override {
     const OnDevice scope(device_);
     const cudaError_t status = cudaStreamQuery(native(eager_.stream));
-    if (status != cudaErrorNotReady) check(status, "run a kernel");
+    if (status != cudaErrorNotReady) CudaDriver::check(status, "run a kernel");
     return status == cudaErrorNotReady;
   }
 
   void synchronize(Stream stream) override {
     const OnDevice scope(device_);
-    check(cudaStreamSynchronize(native(stream)), "wait for a stream");
-    check(cudaStreamSynchronize(native(eager_.stream)), "wait for a stream");
+    CudaDriver::check(cudaStreamSynchronize(native(stream)), "wait for a stream");
+    CudaDriver::check(cudaStreamSynchronize(native(eager_.stream)), "wait for a stream");
   }
 
   void read(void* to, const void* from, size_t bytes) override {
     const OnDevice scope(device_);
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(eager_.stream)), "read the window");
+    CudaDriver::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(eager_.stream)),
+                      "read the window");
     synchronize(eager_.stream);
   }
 
@@ -196,7 +192,8 @@ class CudaBackend final : public Backend {
   }
 
   void prepare(const void* kernel) const {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, scratch_limit()), "load a kernel");
+    CudaDriver::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, scratch_limit()),
+                      "load a kernel");
   }
 
   /// The id of the capture that the stream is in, or zero.
@@ -204,7 +201,8 @@ class CudaBackend final : public Backend {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
     unsigned long long id = 0;
     // The default stream cannot be captured, and asking about it is an error while another stream is.
-    if (stream != nullptr) check(cudaStreamGetCaptureInfo(native(stream), &status, &id), "inspect a stream");
+    if (stream != nullptr)
+      CudaDriver::check(cudaStreamGetCaptureInfo(native(stream), &status, &id), "inspect a stream");
     return status == cudaStreamCaptureStatusActive ? id : 0;
   }
 
@@ -215,8 +213,8 @@ class CudaBackend final : public Backend {
     const uint64_t capture = capture_of(stream);
     LastCall& last = capture == 0 ? eager_ : captured_;
     if (last.stream != stream && last.capture == capture && capture_of(last.stream) == capture) {
-      check(cudaEventRecord(handover_.get(), native(last.stream)), "mark the last call's stream");
-      check(cudaStreamWaitEvent(native(stream), handover_.get(), 0), "wait for the last call's stream");
+      CudaDriver::check(cudaEventRecord(handover_.get(), native(last.stream)), "mark the last call's stream");
+      CudaDriver::check(cudaStreamWaitEvent(native(stream), handover_.get(), 0), "wait for the last call's stream");
     }
     last = {stream, capture};
     launch_kernel(kernel, call, stream);
@@ -234,7 +232,7 @@ class CudaBackend final : public Backend {
                                     .attrs = &early,
                                     .numAttrs = properties_.major >= kFirstMajorWithEarlyLaunch ? 1U : 0U};
     void* argument = const_cast<AnyCall*>(&call);  // NOLINT(*-const-cast): it is only copied.
-    check(cudaLaunchKernelExC(&config, kernel.function, &argument), "launch a kernel");
+    CudaDriver::check(cudaLaunchKernelExC(&config, kernel.function, &argument), "launch a kernel");
   }
 
   Device device_;
