@@ -84,7 +84,7 @@ install install-with-tests:
 
 tools:
 ifndef OFFLINE
-	scripts/apt-install.sh g++ libfmt-dev python3-dev python3-venv
+	scripts/apt-install.sh g++ libfabric-dev libfmt-dev libhwloc-dev python3-dev python3-venv
 	test -x $(python) || $(PYTHON) -m venv $(VENV)
 	$(python) -m pip install --quiet cmake ninja setuptools tomli
 	$(python) scripts/install_requirements.py
