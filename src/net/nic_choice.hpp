@@ -1,12 +1,14 @@
 // Which of a machine's NICs a rank uses.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "net/gpu.hpp"
 #include "net/settings.hpp"
+#include "net/topology.hpp"
 
 namespace expertway::net {
 
@@ -27,7 +29,12 @@ struct NicChoice {
   std::string reason;
 };
 
-/// Reads the machine's topology with hwloc. Throws if the settings cannot be followed.
-NicChoice choose_nics(const std::vector<Nic>& offered, const NicUser& user, const Settings& settings);
+using TopologyReader = std::function<Topology(bool with_names)>;
+
+/// Each rank decides alone, yet GPUs that are equally near the same NICs get different ones. Of several offers with one
+/// name, the first stands for all. The topology is read only if the answer depends on it.
+/// Throws if the settings cannot be followed.
+NicChoice choose_nics(const std::vector<Nic>& offered, const NicUser& user, const Settings& settings,
+                      const TopologyReader& read = read_topology);
 
 }  // namespace expertway::net

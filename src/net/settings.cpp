@@ -1,0 +1,181 @@
+#include "net/settings.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+#include <utility>
+
+#include "core/require.hpp"
+#include "net/port.hpp"
+
+namespace expertway::net {
+namespace {
+
+using namespace std::string_view_literals;
+
+// Env files leave quotes and Windows line ends in a value, and scripts leave a separator at its end.
+constexpr std::string_view kPadding = " \t\r\n\"',;";
+
+constexpr std::array kProviders = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"auto", ""},
+    {"verbs", "verbs"},
+    {"verbs;ofi_rxm", "verbs"},
+    {"ib", "verbs"},
+    {"ibverbs", "verbs"},
+    {"infiniband", "verbs"},
+    {"roce", "verbs"},
+    {"efa", "efa"},
+    {"cxi", "cxi"},
+    {"slingshot", "cxi"},
+    {"tcp", "tcp"},
+    {"tcp;ofi_rxm", "tcp"},
+    {"net", "tcp"},
+});
+constexpr std::array kYes = {"1"sv, "true"sv, "yes"sv, "y"sv, "on"sv};
+constexpr std::array kNo = {"0"sv, "false"sv, "no"sv, "n"sv, "off"sv};
+
+std::string_view trim(std::string_view text) {
+  const size_t first = text.find_first_not_of(kPadding);
+  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(kPadding) + 1 - first);
+}
+
+std::vector<std::string> split(std::string_view text, std::string_view separators) {
+  std::vector<std::string> parts;
+  for (size_t start = 0; start < text.size();) {
+    const size_t end = std::min(text.find_first_of(separators, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+std::optional<int> parse_natural(std::string_view text) {
+  if (text.starts_with('+')) text.remove_prefix(1);
+  const bool hexadecimal = text.starts_with("0x");
+  if (hexadecimal) text.remove_prefix(2);
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number, hexadecimal ? 16 : 10);
+  if (error != std::errc() || end != text.data() + text.size() || number < 0) return std::nullopt;
+  return number;
+}
+
+/// One that has a value.
+struct Variable {
+  std::string_view name;
+  std::string value;
+
+  [[noreturn]] void refuse(std::string_view expected) const {
+    raise(ErrorCode::kInvalidArgument, "{} is '{}'; expected {}", name, value, expected);
+  }
+
+  [[nodiscard]] std::string lowered() const {
+    std::string word = value;
+    std::ranges::transform(word, word.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
+    return word;
+  }
+
+  /// Blanks separate items as commas do, except beside a colon.
+  [[nodiscard]] std::vector<std::string> items() const {
+    std::string tight;
+    for (const char c : value) {
+      const auto blank = [](char other) { return other == ' ' || other == '\t'; };
+      while (c == ':' && !tight.empty() && blank(tight.back())) tight.pop_back();
+      if (!blank(c) || !tight.ends_with(':')) tight += c;
+    }
+    std::vector<std::string> parts = split(tight, kPadding);
+    std::erase(parts, "");
+    return parts;
+  }
+};
+
+std::optional<Variable> look_up(const char* name) {
+  const char* raw = std::getenv(name);
+  const std::string_view value = trim(raw == nullptr ? "" : raw);
+  if (value.empty()) return std::nullopt;
+  return Variable{name, std::string(value)};
+}
+
+int to_number(const Variable& variable, int least, int most) {
+  const int number = parse_natural(variable.lowered()).value_or(-1);
+  if (number < least || number > most) variable.refuse(fmt::format("a whole number from {} to {}", least, most));
+  return number;
+}
+
+bool to_switch(const Variable& variable) {
+  const std::string word = variable.lowered();
+  if (std::ranges::count(kYes, word) != 0) return true;
+  if (std::ranges::count(kNo, word) != 0) return false;
+  variable.refuse("1, true, yes or on, or else 0, false, no or off");
+}
+
+std::string to_provider(const Variable& variable) {
+  std::string word = variable.lowered();
+  std::erase(word, ' ');
+  for (const auto& [alias, provider] : kProviders) {
+    if (word == alias) return std::string(provider);
+  }
+  variable.refuse("verbs (InfiniBand, RoCE), efa, cxi (Slingshot), tcp or auto");
+}
+
+/// The device of "mlx5_0" or "mlx5_0:1". None if the text has another form.
+std::optional<std::string> to_device(const Variable& variable, std::string_view text) {
+  const std::vector<std::string> fields = split(text, ":");
+  if (fields.empty() || fields.size() > 2 || fields[0].empty()) return std::nullopt;
+  const std::optional<int> port = fields.size() == 2 ? parse_natural(fields[1]) : 1;
+  if (!port) return std::nullopt;
+  if (*port != 1) {
+    variable.refuse(
+        fmt::format("port 1 or no port in '{}', since libfabric selects devices and not their ports", text));
+  }
+  return fields[0];
+}
+
+std::vector<std::string> to_nics(const Variable& variable) {
+  if (variable.value.starts_with('^')) variable.refuse("the NICs to use; those to avoid cannot be listed with '^'");
+  std::vector<std::string> nics;
+  for (const std::string& item : variable.items()) {
+    // NCCL's lists ask for exact names with '='. These are always exact.
+    const std::optional<std::string> device = to_device(variable, item.substr(item.starts_with('=') ? 1 : 0));
+    if (!device) variable.refuse(fmt::format("names as in 'mlx5_0,mlx5_1' or 'eth0', but found '{}'", item));
+    nics.push_back(*device);
+  }
+  return nics;
+}
+
+NicMap to_map(const Variable& variable) {
+  NicMap map{std::string(variable.name), {}};
+  for (const std::string& item : variable.items()) {
+    const size_t colon = item.find(':');
+    const std::optional<int> gpu = parse_natural(item.substr(0, colon));
+    const std::optional<std::string> device =
+        gpu && colon != std::string::npos ? to_device(variable, item.substr(colon + 1)) : std::nullopt;
+    if (!gpu || !device) {
+      variable.refuse(fmt::format("entries GPU:device[:port] as in '0:mlx5_0:1,1:mlx5_1:1', but found '{}'", item));
+    }
+    map.nics[*gpu].push_back(*device);
+  }
+  return map;
+}
+
+}  // namespace
+
+Settings read_settings() {
+  Settings settings;
+  if (const auto library = look_up("EXPERTWAY_LIBFABRIC")) settings.library = library->value;
+  if (const auto provider = look_up("EXPERTWAY_PROVIDER")) settings.provider = to_provider(*provider);
+  if (const auto own = look_up("EXPERTWAY_NIC_MAP")) {
+    settings.nic_map = to_map(*own);
+  } else if (const auto deep_ep = look_up("DEEP_EP_DEVICE_TO_HCA_MAPPING")) {
+    settings.nic_map = to_map(*deep_ep);
+  }
+  if (const auto nics = look_up("EXPERTWAY_NICS")) settings.nics = to_nics(*nics);
+  if (const auto traffic = look_up("EXPERTWAY_TRAFFIC_CLASS")) settings.traffic_class = to_number(*traffic, 0, 255);
+  if (const auto threads = look_up("EXPERTWAY_PROXY_THREADS")) settings.threads = to_number(*threads, 1, kRings);
+  if (const auto staged = look_up("EXPERTWAY_STAGED")) settings.staged = to_switch(*staged);
+  return settings;
+}
+
+}  // namespace expertway::net
