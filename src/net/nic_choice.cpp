@@ -51,12 +51,10 @@ std::vector<int> indices_of(const Candidates& candidates) {
 Candidates find_named(const Candidates& all, const std::vector<std::string>& names, std::string_view variable) {
   Candidates found;
   for (const std::string& name : names) {
-    const auto in_any_case = [&](const Candidate& nic) {
-      return strcasecmp(nic.name.c_str(), name.c_str()) == 0 ||
-             strcasecmp((nic.name + "-rdm").c_str(), name.c_str()) == 0;
-    };
+    const std::string device = device_name(name);
+    const auto in_any_case = [&](const Candidate& nic) { return strcasecmp(nic.name.c_str(), device.c_str()) == 0; };
     // The exact name goes first, because enP1s0 and enp1s0 can be two interfaces.
-    auto match = std::ranges::find(all, name, &Candidate::name);
+    auto match = std::ranges::find(all, device, &Candidate::name);
     if (match == all.end()) match = std::ranges::find_if(all, in_any_case);
     if (match == all.end()) {
       std::vector<std::string> known;
@@ -166,6 +164,7 @@ NicChoice follow_map(const Candidates& all, const NicUser& user, const NicMap& m
   const auto entry = map.nics.find(gpu.value_or(user.host_rank));
   if (entry == map.nics.end()) {
     std::vector<int> listed;
+    listed.reserve(map.nics.size());
     for (const auto& [number, names] : map.nics) listed.push_back(number);
     raise(ErrorCode::kInvalidArgument, "{} has no entry for {}; it lists only {}", map.variable, who,
           fmt::join(listed, ", "));

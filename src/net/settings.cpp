@@ -16,8 +16,8 @@ namespace {
 
 using namespace std::string_view_literals;
 
-// Env files leave quotes and Windows line ends in a value, and scripts leave a separator at its end.
-constexpr std::string_view kPadding = " \t\r\n\"',;";
+// Env files leave quotes and Windows line ends in a value, and scripts leave a list's brackets or last separator.
+constexpr std::string_view kPadding = " \t\r\n\"',;[]";
 
 constexpr std::array kProviders = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"auto", ""},
@@ -124,6 +124,7 @@ std::string to_provider(const Variable& variable) {
 std::optional<std::string> to_device(const Variable& variable, std::string_view text) {
   const std::vector<std::string> fields = split(text, ":");
   if (fields.empty() || fields.size() > 2 || fields[0].empty()) return std::nullopt;
+  if (parse_natural(fields[0])) return std::nullopt;  // A port or a GPU, where the name was left out.
   const std::optional<int> port = fields.size() == 2 ? parse_natural(fields[1]) : 1;
   if (!port) return std::nullopt;
   if (*port != 1) {
@@ -135,13 +136,17 @@ std::optional<std::string> to_device(const Variable& variable, std::string_view 
 
 std::vector<std::string> to_nics(const Variable& variable) {
   if (variable.value.starts_with('^')) variable.refuse("the NICs to use; those to avoid cannot be listed with '^'");
+  constexpr std::string_view kForm = "names as in 'mlx5_0,mlx5_1' or 'eth0'";
   std::vector<std::string> nics;
-  for (const std::string& item : variable.items()) {
+  for (std::string item : variable.items()) {
     // NCCL's lists ask for exact names with '='. These are always exact.
-    const std::optional<std::string> device = to_device(variable, item.substr(item.starts_with('=') ? 1 : 0));
-    if (!device) variable.refuse(fmt::format("names as in 'mlx5_0,mlx5_1' or 'eth0', but found '{}'", item));
+    if (item.starts_with('=')) item.erase(0, 1);
+    if (item.empty()) continue;
+    const std::optional<std::string> device = to_device(variable, item);
+    if (!device) variable.refuse(fmt::format("{}, but found '{}'", kForm, item));
     nics.push_back(*device);
   }
+  if (nics.empty()) variable.refuse(kForm);
   return nics;
 }
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 
 namespace expertway::net {
 namespace {
@@ -52,6 +53,9 @@ PciDevice describe(const hwloc_obj& object) {
 }  // namespace
 
 Topology read_topology(bool with_names) {
+  // Ranks can be threads, and hwloc calls libudev, which is not thread-safe.
+  static std::mutex loading;
+  const std::scoped_lock lock(loading);
   hwloc_topology_t machine = nullptr;
   if (hwloc_topology_init(&machine) != 0) return {};
   const std::unique_ptr<hwloc_topology, void (*)(hwloc_topology_t)> owner(machine, hwloc_topology_destroy);
