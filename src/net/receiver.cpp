@@ -1,0 +1,51 @@
+#include "net/receiver.hpp"
+
+#include <fmt/format.h>
+
+#include <atomic>
+
+namespace expertway::net {
+namespace {
+
+void raise_counter(uint64_t* counter, uint64_t amount) {
+  // Publishes the written bytes. Partner: a kernel's acquire of `Port::counter`.
+  std::atomic_ref(*counter).fetch_add(amount, std::memory_order_release);
+}
+
+}  // namespace
+
+void Receiver::accept(uint32_t sender, const Signal& signal) {
+  if (!hub_.is_partner(sender) || signal.counter >= kCounters || signal.amount > kMostAmount || signal.pieces == 0 ||
+      !hub_.holds(signal.to, signal.bytes)) {
+    hub_.break_link(
+        static_cast<int>(sender),
+        fmt::format("rank {} sent a bad signal: {} for counter {}, after {} bytes at {} as one of {} pieces", sender,
+                    signal.amount, signal.counter, signal.bytes, signal.to, signal.pieces));
+    return;
+  }
+  uint64_t* counter = &hub_.board().counters[sender][signal.counter];
+  if (signal.bytes == 0) {
+    raise_counter(counter, signal.amount);
+    return;
+  }
+  const uint64_t copies = staging_.copy_in(signal.to, signal.bytes);
+  if (signal.pieces > 1) {
+    const std::pair command(sender, signal.command);
+    if (++pieces_seen_[command] < signal.pieces) return;
+    pieces_seen_.erase(command);
+  }
+  arrivals_.push_back({counter, signal.amount, copies});
+}
+
+bool Receiver::raise_counters() {
+  if (arrivals_.empty()) return false;
+  staging_.flush();
+  const uint64_t ended = staging_.ended();
+  const size_t before = arrivals_.size();
+  for (; !arrivals_.empty() && arrivals_.front().copies <= ended; arrivals_.pop_front()) {
+    raise_counter(arrivals_.front().counter, arrivals_.front().amount);
+  }
+  return arrivals_.size() < before;
+}
+
+}  // namespace expertway::net

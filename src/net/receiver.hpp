@@ -1,0 +1,36 @@
+// Turns the signals that reach one thread into raised counters.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <utility>
+
+#include "net/hub.hpp"
+#include "net/message.hpp"
+#include "net/staging.hpp"
+
+namespace expertway::net {
+
+class Receiver {
+ public:
+  Receiver(Hub& hub, Staging& staging) : hub_(hub), staging_(staging) {}
+
+  void accept(uint32_t sender, const Signal& signal);
+  /// Raises the counters whose bytes are visible, or can be made so. Returns whether there were any.
+  bool raise_counters();
+
+ private:
+  struct Arrival {
+    uint64_t* counter;
+    uint64_t amount;
+    uint64_t copies;  // That must have ended.
+  };
+
+  Hub& hub_;
+  Staging& staging_;
+  std::map<std::pair<uint32_t, uint64_t>, uint32_t> pieces_seen_;  // By sender and command.
+  std::deque<Arrival> arrivals_;
+};
+
+}  // namespace expertway::net

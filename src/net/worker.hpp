@@ -1,0 +1,82 @@
+// One thread of the proxy. It serves some of the rings, and talks to the thread of the same number on other ranks.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "net/doorbell.hpp"
+#include "net/endpoint.hpp"
+#include "net/hub.hpp"
+#include "net/receiver.hpp"
+#include "net/ring_reader.hpp"
+#include "net/sender.hpp"
+
+namespace expertway::net {
+
+using Endpoints = std::vector<std::unique_ptr<Endpoint>>;
+
+enum class Errand : uint8_t { kConnect, kDrain, kSayGoodbye };
+
+class Worker {
+ public:
+  /// It serves every `count`th ring from `index` on, and is running on return.
+  Worker(Hub& hub, const Provider& provider, Endpoints endpoints, const std::vector<Route>& routes, int index,
+         int count);
+
+  void wake() { doorbell_.ring(); }
+  /// One at a time. The answer always comes; it is false if the errand was given up.
+  std::future<bool> ask(Errand errand);
+
+ private:
+  struct Request {
+    Errand errand;
+    std::promise<bool> answer;
+  };
+
+  /// The request that is being served.
+  struct Drain {
+    Request request;
+    Clock::time_point began;
+    std::vector<uint64_t> tickets;  // Per ring: how far it must be read.
+    uint64_t first = 0;             // It waits for what lies between these two marks of the sender's.
+    std::optional<uint64_t> mark;   // Known once the rings have been read.
+  };
+
+  void run(const std::stop_token& stop);
+  bool turn();
+  bool poll_endpoints();
+  void receive(const Message& message);
+  bool read_board();
+  bool take_request();
+  void begin_errand();
+  void check_drain();
+  void answer(bool done);
+  void rest();
+
+  Hub& hub_;
+  Endpoints endpoints_;
+  std::vector<RingReader> rings_;
+  bool notice_due_;
+
+  // Only the thread touches these.
+  Staging staging_;
+  Sender sender_;
+  Receiver receiver_;
+  Events events_;
+  std::vector<pollfd> descriptors_;
+  std::unique_ptr<Drain> drain_;
+  Clock::time_point now_;
+  Clock::time_point last_busy_;
+
+  Request request_{};  // The thread's while `asked_` is set.
+  std::atomic<bool> asked_ = false;
+  Doorbell doorbell_;
+  std::jthread thread_;  // Last, so that it ends first.
+};
+
+}  // namespace expertway::net
