@@ -1,0 +1,7 @@
+add_executable(commands commands.cpp)
+if(EXPERTWAY_WITH_CUDA)
+  target_sources(commands PRIVATE gpu_poster.cu)
+endif()
+target_compile_options(commands PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-missing-field-initializers>)
+target_link_libraries(commands PRIVATE expertway Threads::Threads)
+expertway_internal(commands)
