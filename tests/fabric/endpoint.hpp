@@ -48,6 +48,7 @@ class Endpoint : public DomainObject<Endpoint, fid_ep, FI_CLASS_EP> {
     Lane lane;
     bool outgoing;
     std::vector<Ack> acks;  // Not yet sent.
+    bool refused = false;   // A write has failed, so nothing that is ordered after it may land.
   };
 
   struct Operation {

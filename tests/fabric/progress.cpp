@@ -94,7 +94,9 @@ void Endpoint::arrive(Link& link, std::span<const std::byte> packet) {
   Header& header = piece.header;
   std::memcpy(&header, packet.data(), sizeof(Header));
 
-  if (domain->provider.target_needs_address && !addresses_->knows(header.initiator)) {
+  if (link.refused && header.orders != 0) {
+    link.acks.push_back({header.operation, FI_ECANCELED});
+  } else if (domain->provider.target_needs_address && !addresses_->knows(header.initiator)) {
     report_broken_rule("a transfer came before its target had inserted the initiator's address");
     link.acks.push_back({header.operation, FI_EHOSTUNREACH});
   } else if (header.is_write != 0 && target_of(piece) == nullptr) {
@@ -104,6 +106,7 @@ void Endpoint::arrive(Link& link, std::span<const std::byte> packet) {
                                      piece.copy.size(), header.address));
     }
     link.acks.push_back({header.operation, FI_EACCES});
+    link.refused = true;
   } else {
     if (header.ack_after_landing == 0) link.acks.push_back({header.operation, 0});
     link.lane.add(std::move(piece));
