@@ -67,10 +67,11 @@ ProviderNeeds needs_of(const std::vector<Place>& places, int rank, const Gpu* gp
 void mention_sockets(const Transport& transport) {
   static std::once_flag once;
   std::call_once(once, [&] {
-    fmt::print(stderr,
-               "expertway: libfabric found no RDMA device, so nodes are connected by tcp over {}. Set "
-               "EXPERTWAY_PROVIDER=tcp to silence this.\n",
-               transport.nics.front());
+    const std::string line = fmt::format(
+        "expertway: libfabric found no RDMA device, so nodes are connected by tcp over {}. Set "
+        "EXPERTWAY_PROVIDER=tcp to silence this.\n",
+        transport.nics.front());
+    std::fputs(line.c_str(), stderr);
   });
 }
 

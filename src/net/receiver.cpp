@@ -14,7 +14,20 @@ void raise_counter(uint64_t* counter, uint64_t amount) {
 
 }  // namespace
 
-void Receiver::accept(uint32_t sender, const Signal& signal) {
+std::optional<int> Receiver::accept(const Message& message) {
+  if (message.token != hub_.token) return {};
+  const auto sender = static_cast<int>(message.sender);
+  if (message.sender >= kMaxRanks || !hub_.peers[message.sender] || message.kind > Kind::kGoodbye) {
+    hub_.break_link(sender, fmt::format("a bad message arrived, of kind {} from rank {}",
+                                        static_cast<uint32_t>(message.kind), message.sender));
+    return {};
+  }
+  if (message.kind == Kind::kSignal) accept_signal(message.sender, message.signal);
+  if (message.kind == Kind::kNotice) hub_.hear(message.notice);
+  return message.kind == Kind::kGoodbye ? std::optional(sender) : std::nullopt;
+}
+
+void Receiver::accept_signal(uint32_t sender, const Signal& signal) {
   if (!hub_.is_partner(sender) || signal.counter >= kCounters || signal.amount > kMostAmount || signal.pieces == 0 ||
       !hub_.holds(signal.to, signal.bytes)) {
     hub_.break_link(

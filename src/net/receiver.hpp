@@ -1,9 +1,10 @@
-// Turns the signals that reach one thread into raised counters.
+// Checks the messages that reach one thread, and turns them into counters and notices on the board.
 #pragma once
 
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <utility>
 
 #include "net/hub.hpp"
@@ -16,7 +17,8 @@ class Receiver {
  public:
   Receiver(Hub& hub, Staging& staging) : hub_(hub), staging_(staging) {}
 
-  void accept(uint32_t sender, const Signal& signal);
+  /// Returns the sender if the message is its goodbye.
+  std::optional<int> accept(const Message& message);
   /// Raises the counters whose bytes are visible, or can be made so. Returns whether there were any.
   bool raise_counters();
 
@@ -26,6 +28,8 @@ class Receiver {
     uint64_t amount;
     uint64_t copies;  // That must have ended.
   };
+
+  void accept_signal(uint32_t sender, const Signal& signal);
 
   Hub& hub_;
   Staging& staging_;

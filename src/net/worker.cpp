@@ -91,23 +91,10 @@ bool Worker::poll_endpoints() {
   events_.messages.clear();
   for (const auto& endpoint : endpoints_) endpoint->poll(events_);
   for (const Completion& completion : events_.completions) sender_.complete(completion);
-  for (const Message& message : events_.messages) receive(message);
-  return !events_.completions.empty() || !events_.messages.empty();
-}
-
-void Worker::receive(const Message& message) {
-  if (message.token != hub_.token) return;
-  const auto sender = static_cast<int>(message.sender);
-  if (message.sender >= kMaxRanks || message.kind > Kind::kGoodbye) {
-    hub_.break_link(sender, fmt::format("a bad message arrived, of kind {} from rank {}",
-                                        static_cast<uint32_t>(message.kind), message.sender));
-  } else if (message.kind == Kind::kSignal) {
-    receiver_.accept(message.sender, message.signal);
-  } else if (message.kind == Kind::kNotice) {
-    hub_.hear(message.notice);
-  } else if (message.kind == Kind::kGoodbye && hub_.is_partner(message.sender)) {
-    sender_.on_goodbye(sender);
+  for (const Message& message : events_.messages) {
+    if (const std::optional<int> leaving = receiver_.accept(message)) sender_.on_goodbye(*leaving);
   }
+  return !events_.completions.empty() || !events_.messages.empty();
 }
 
 bool Worker::read_board() {

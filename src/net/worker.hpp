@@ -50,7 +50,6 @@ class Worker {
   void run(const std::stop_token& stop);
   bool turn();
   bool poll_endpoints();
-  void receive(const Message& message);
   bool read_board();
   bool take_request();
   void begin_errand();

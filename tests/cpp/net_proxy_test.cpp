@@ -136,7 +136,7 @@ TEST_F(Proxy, TicketsCrossTheWrapOfTheLapAndOf32Bits) {
 
 TEST_F(Proxy, ADrainCoversEveryRingOfEveryThread) {
   setenv("EXPERTWAY_PROXY_THREADS", "3", 1);
-  run_ranks(Launch::kProcesses, 2, [](const Group& group) {
+  run_ranks(Launch::kThreads, 2, [](const Group& group) {
     constexpr int64_t kBytes = 1 << 20;
     // Its copies read the source late, so a drain that returned early would let the next bytes through.
     const Link link(group, {.gpu = group.rank == 0 ? std::make_shared<LateGpu>() : nullptr});
