@@ -2,22 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
-#include <cstdlib>
 #include <string_view>
 #include <utility>
 
+#include "core/environment.hpp"
 #include "core/require.hpp"
 #include "net/port.hpp"
 
 namespace expertway::net {
 namespace {
-
-using namespace std::string_view_literals;
-
-// Env files leave quotes and Windows line ends in a value, and scripts leave a list's brackets or last separator.
-constexpr std::string_view kPadding = " \t\r\n\"',;[]";
 
 constexpr std::array kProviders = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"auto", ""},
@@ -34,13 +28,6 @@ constexpr std::array kProviders = std::to_array<std::pair<std::string_view, std:
     {"tcp;ofi_rxm", "tcp"},
     {"net", "tcp"},
 });
-constexpr std::array kYes = {"1"sv, "true"sv, "yes"sv, "y"sv, "on"sv};
-constexpr std::array kNo = {"0"sv, "false"sv, "no"sv, "n"sv, "off"sv};
-
-std::string_view trim(std::string_view text) {
-  const size_t first = text.find_first_not_of(kPadding);
-  return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(kPadding) + 1 - first);
-}
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
   std::vector<std::string> parts;
@@ -62,53 +49,23 @@ std::optional<int> parse_natural(std::string_view text) {
   return number;
 }
 
-/// One that has a value.
-struct Variable {
-  std::string_view name;
-  std::string value;
-
-  [[noreturn]] void refuse(std::string_view expected) const {
-    raise(ErrorCode::kInvalidArgument, "{} is '{}'; expected {}", name, value, expected);
+/// Blanks separate items as commas do, except beside a colon.
+std::vector<std::string> items_of(const Variable& variable) {
+  std::string tight;
+  for (const char c : variable.value) {
+    const auto blank = [](char other) { return other == ' ' || other == '\t'; };
+    while (c == ':' && !tight.empty() && blank(tight.back())) tight.pop_back();
+    if (!blank(c) || !tight.ends_with(':')) tight += c;
   }
-
-  [[nodiscard]] std::string lowered() const {
-    std::string word = value;
-    std::ranges::transform(word, word.begin(), [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-    return word;
-  }
-
-  /// Blanks separate items as commas do, except beside a colon.
-  [[nodiscard]] std::vector<std::string> items() const {
-    std::string tight;
-    for (const char c : value) {
-      const auto blank = [](char other) { return other == ' ' || other == '\t'; };
-      while (c == ':' && !tight.empty() && blank(tight.back())) tight.pop_back();
-      if (!blank(c) || !tight.ends_with(':')) tight += c;
-    }
-    std::vector<std::string> parts = split(tight, kPadding);
-    std::erase(parts, "");
-    return parts;
-  }
-};
-
-std::optional<Variable> look_up(const char* name) {
-  const char* raw = std::getenv(name);
-  const std::string_view value = trim(raw == nullptr ? "" : raw);
-  if (value.empty()) return std::nullopt;
-  return Variable{name, std::string(value)};
+  std::vector<std::string> parts = split(tight, kPadding);
+  std::erase(parts, "");
+  return parts;
 }
 
 int to_number(const Variable& variable, int least, int most) {
   const int number = parse_natural(variable.lowered()).value_or(-1);
   if (number < least || number > most) variable.refuse(fmt::format("a whole number from {} to {}", least, most));
   return number;
-}
-
-bool to_switch(const Variable& variable) {
-  const std::string word = variable.lowered();
-  if (std::ranges::count(kYes, word) != 0) return true;
-  if (std::ranges::count(kNo, word) != 0) return false;
-  variable.refuse("1, true, yes or on, or else 0, false, no or off");
 }
 
 std::string to_provider(const Variable& variable) {
@@ -138,7 +95,7 @@ std::vector<std::string> to_nics(const Variable& variable) {
   if (variable.value.starts_with('^')) variable.refuse("the NICs to use; those to avoid cannot be listed with '^'");
   constexpr std::string_view kForm = "names as in 'mlx5_0,mlx5_1' or 'eth0'";
   std::vector<std::string> nics;
-  for (std::string item : variable.items()) {
+  for (std::string item : items_of(variable)) {
     // NCCL's lists ask for exact names with '='. These are always exact.
     if (item.starts_with('=')) item.erase(0, 1);
     if (item.empty()) continue;
@@ -152,7 +109,7 @@ std::vector<std::string> to_nics(const Variable& variable) {
 
 NicMap to_map(const Variable& variable) {
   NicMap map{std::string(variable.name), {}};
-  for (const std::string& item : variable.items()) {
+  for (const std::string& item : items_of(variable)) {
     const size_t colon = item.find(':');
     const std::optional<int> gpu = parse_natural(item.substr(0, colon));
     const std::optional<std::string> device =
@@ -169,17 +126,18 @@ NicMap to_map(const Variable& variable) {
 
 Settings read_settings() {
   Settings settings;
-  if (const auto library = look_up("EXPERTWAY_LIBFABRIC")) settings.library = library->value;
-  if (const auto provider = look_up("EXPERTWAY_PROVIDER")) settings.provider = to_provider(*provider);
-  if (const auto own = look_up("EXPERTWAY_NIC_MAP")) {
+  if (const auto library = Variable::read("EXPERTWAY_LIBFABRIC")) settings.library = library->value;
+  if (const auto provider = Variable::read("EXPERTWAY_PROVIDER")) settings.provider = to_provider(*provider);
+  if (const auto own = Variable::read("EXPERTWAY_NIC_MAP")) {
     settings.nic_map = to_map(*own);
-  } else if (const auto deep_ep = look_up("DEEP_EP_DEVICE_TO_HCA_MAPPING")) {
+  } else if (const auto deep_ep = Variable::read("DEEP_EP_DEVICE_TO_HCA_MAPPING")) {
     settings.nic_map = to_map(*deep_ep);
   }
-  if (const auto nics = look_up("EXPERTWAY_NICS")) settings.nics = to_nics(*nics);
-  if (const auto traffic = look_up("EXPERTWAY_TRAFFIC_CLASS")) settings.traffic_class = to_number(*traffic, 0, 255);
-  if (const auto threads = look_up("EXPERTWAY_PROXY_THREADS")) settings.threads = to_number(*threads, 1, kRings);
-  if (const auto staged = look_up("EXPERTWAY_STAGED")) settings.staged = to_switch(*staged);
+  if (const auto nics = Variable::read("EXPERTWAY_NICS")) settings.nics = to_nics(*nics);
+  if (const auto traffic = Variable::read("EXPERTWAY_TRAFFIC_CLASS"))
+    settings.traffic_class = to_number(*traffic, 0, 255);
+  if (const auto threads = Variable::read("EXPERTWAY_PROXY_THREADS")) settings.threads = to_number(*threads, 1, kRings);
+  if (const auto staged = Variable::read("EXPERTWAY_STAGED")) settings.staged = staged->flag();
   return settings;
 }
 
