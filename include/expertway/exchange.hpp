@@ -7,6 +7,7 @@
 
 #include "expertway/batch.hpp"
 #include "expertway/error.hpp"
+#include "expertway/network.hpp"
 #include "expertway/options.hpp"
 #include "expertway/tensor.hpp"
 
@@ -86,6 +87,16 @@ class Exchange {
   /// One entry per rank. Needs `Config::count_traffic`, and waits for this rank's calls.
   std::vector<Traffic> traffic();
 
+  /// Each rank's node. Nodes are numbered from zero, in the order of their first ranks.
+  [[nodiscard]] const std::vector<int>& nodes() const;
+  /// `kRelay` or `kDirect`. It has no effect within one node.
+  [[nodiscard]] Mode mode() const;
+  // Within one node these are zero and empty.
+  [[nodiscard]] int64_t network_bytes() const;
+  [[nodiscard]] Transport transport() const;
+  /// One entry per rank. Waits for this rank's calls, and for their writes.
+  std::vector<NetworkTraffic> network_traffic();
+
  private:
   std::shared_ptr<Engine> engine_;
 };
@@ -98,5 +109,7 @@ int64_t window_bytes_for(int ranks, int64_t tokens, int64_t row_bytes, int topk)
 
 /// Whether this build has the CUDA kernels.
 bool built_with_cuda();
+/// Whether this build can reach other nodes.
+bool built_with_network();
 
 }  // namespace expertway

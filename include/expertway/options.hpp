@@ -25,6 +25,13 @@ struct Group {
   std::function<void(const void* mine, void* everyones, size_t bytes)> all_gather;
 };
 
+/// How tokens cross between nodes.
+enum class Mode : uint8_t {
+  kAuto,    ///< As `EXPERTWAY_MODE` says, and otherwise `kRelay`.
+  kRelay,   ///< One copy per node, and one sum back.
+  kDirect,  ///< One copy per rank. Sums have the same bits as within a node.
+};
+
 struct Config {
   int experts = 0;         ///< Over all ranks. Zero leaves it to each dispatch.
   int topk = 0;            ///< Calls are checked against it. Zero accepts any.
@@ -37,6 +44,8 @@ struct Config {
   bool count_traffic = false;  ///< Makes `Exchange::traffic` count, which costs some speed.
   Allocator allocator;         ///< For outputs. The default is `operator new` or `cudaMallocAsync`.
   uint64_t first_call = 0;     ///< Where call numbers start, so that tests can cross their wrap.
+  Mode mode = Mode::kAuto;
+  int64_t network_bytes = 0;  ///< This rank's buffers for other nodes, beside its window. Zero chooses.
 };
 
 enum class Layout : uint8_t {

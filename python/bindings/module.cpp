@@ -3,6 +3,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
@@ -176,7 +177,7 @@ void bind_pending(nb::module_& module, const char* name) {
 
 void construct(PyExchange* self, int rank, int size, nb::handle all_gather, int experts, int topk, int64_t hidden,
                int64_t max_tokens, Device device, int sms, double timeout, int64_t window_bytes, bool count_traffic,
-               uint64_t first_call) {
+               uint64_t first_call, nb::handle mode, int64_t network_bytes) {
   const Group group{rank, size, [all_gather](const void* mine, void* everyones, size_t bytes) {
                       const nb::gil_scoped_acquire gil;
                       const nb::bytes joined(nb::bytes("").attr("join")(all_gather(nb::bytes(mine, bytes))));
@@ -192,13 +193,16 @@ void construct(PyExchange* self, int rank, int size, nb::handle all_gather, int 
                                 .window_bytes = window_bytes,
                                 .count_traffic = count_traffic,
                                 .allocator = torch_allocator(device),
-                                .first_call = first_call});
+                                .first_call = first_call,
+                                .mode = mode_from_python(mode),
+                                .network_bytes = network_bytes});
 }
 
 void bind_exchange(nb::module_& module) {
   nb::class_<PyExchange> type(module, "Exchange");
   type.def("__init__", construct, "rank"_a, "size"_a, "all_gather"_a, "experts"_a, "topk"_a, "hidden"_a, "max_tokens"_a,
-           "device"_a, "sms"_a, "timeout"_a, "window_bytes"_a, "count_traffic"_a, "first_call"_a);
+           "device"_a, "sms"_a, "timeout"_a, "window_bytes"_a, "count_traffic"_a, "first_call"_a, "mode"_a.none(),
+           "network_bytes"_a);
   const auto call = [&](const char* name, auto function) {
     type.def(name, function, "rows"_a.none(), "route"_a.none(), "weights"_a.none(), "options"_a);
   };
@@ -234,8 +238,24 @@ void bind_exchange(nb::module_& module) {
       .def("resources",
            [](PyExchange& self) {
              const Exchange exchange = self.use([](Exchange& open) { return open; });
-             return nb::make_tuple(exchange.sms(), exchange.max_sms(), exchange.window_bytes());
+             return nb::make_tuple(exchange.sms(), exchange.max_sms(), exchange.window_bytes(),
+                                   exchange.network_bytes(), exchange.nodes(),
+                                   kModeNames[static_cast<size_t>(exchange.mode())]);
            })
+      .def("transport",
+           [](PyExchange& self) {
+             const Transport transport = self.use([](Exchange& exchange) { return exchange.transport(); });
+             return nb::make_tuple(transport.provider, transport.nics, transport.reason, transport.staged);
+           })
+      .def(
+          "network_traffic",
+          [](PyExchange& self) {
+            nb::list entries;
+            for (const NetworkTraffic& peer : self.use([](Exchange& exchange) { return exchange.network_traffic(); })) {
+              entries.append(nb::make_tuple(peer.bytes, peer.writes, peer.signals));
+            }
+            return entries;
+          })
       .def("traffic",
            [](PyExchange& self) {
              nb::list entries;
@@ -263,6 +283,7 @@ NB_MODULE(_native, module) {
   py::bind_exchange(module);
   module.attr("DEFAULT_WINDOW_BYTES") = expertway::kDefaultWindowBytes;
   module.def("built_with_cuda", expertway::built_with_cuda);
+  module.def("built_with_network", expertway::built_with_network);
   module.def("expert_range", expertway::expert_range, "experts"_a, "ranks"_a, "rank"_a);
   module.def("window_bytes_for", expertway::window_bytes_for, "ranks"_a, "tokens"_a, "row_bytes"_a, "topk"_a);
 }

@@ -96,6 +96,13 @@ class Keyword {
 
 }  // namespace
 
+Mode mode_from_python(nb::handle mode) {
+  const nb::str key("mode");
+  Mode chosen = Mode::kAuto;
+  Keyword(key, mode).choice("mode", chosen, kModeNames);
+  return chosen;
+}
+
 DispatchOptions dispatch_options(const nb::dict& keywords, Device device) {
   DispatchOptions options;
   for (const auto [key, value] : keywords) {

@@ -11,7 +11,9 @@
 namespace expertway::python {
 
 inline constexpr std::array<std::string_view, 3> kLayoutNames{"grouped", "slabs", "compact"};
+inline constexpr std::array<std::string_view, 3> kModeNames{"auto", "relay", "direct"};
 
+Mode mode_from_python(nanobind::handle mode);
 DispatchOptions dispatch_options(const nanobind::dict& keywords, Device device);
 CombineOptions combine_options(const nanobind::dict& keywords, Device device);
 

@@ -12,10 +12,11 @@ from expertway._native import (
     PeerTimeoutError,
     Routing,
     built_with_cuda,
+    built_with_network,
     window_bytes_for,
 )
 from expertway.batch import Batch
-from expertway.exchange import Exchange, Pending, RouteCounts, Traffic
+from expertway.exchange import Exchange, NetworkTraffic, Pending, RouteCounts, Traffic, Transport
 from expertway.options import CombineOptions, DispatchOptions
 from expertway.routing import Routes, routes, sent_ids, source_ends
 
@@ -32,13 +33,16 @@ __all__ = [
     "Exchange",
     "InvalidArgumentError",
     "MismatchError",
+    "NetworkTraffic",
     "PeerTimeoutError",
     "Pending",
     "RouteCounts",
     "Routes",
     "Routing",
     "Traffic",
+    "Transport",
     "built_with_cuda",
+    "built_with_network",
     "routes",
     "sent_ids",
     "source_ends",

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -59,6 +59,26 @@ class Traffic(NamedTuple):
     routing_bytes: int
 
 
+class NetworkTraffic(NamedTuple):
+    """What this rank has sent to one peer over the network."""
+
+    bytes: int
+    writes: int
+    signals: int
+    """Small messages that raise a counter: one for each parcel, and the credits."""
+
+
+class Transport(NamedTuple):
+    """How a rank reaches other nodes."""
+
+    provider: str
+    nics: list[str]
+    reason: str
+    """Why those NICs were chosen."""
+    staged: bool
+    """GPU memory is reached through pinned host memory."""
+
+
 def _resolve(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         device = "cuda" if _native.built_with_cuda() and torch.cuda.is_available() else "cpu"
@@ -106,6 +126,9 @@ class Exchange:
         window_bytes: The memory that this rank shares with its peers.
         count_traffic: Makes `traffic` count, which costs some speed.
         first_call: Where call numbers start, so that tests can cross their wrap.
+        mode: Across nodes, "relay" sends one copy per node and "direct" one per rank. None follows `EXPERTWAY_MODE`,
+            and otherwise relays.
+        network_bytes: This rank's buffers for other nodes, beside its window. None chooses.
     """
 
     def __init__(
@@ -122,6 +145,8 @@ class Exchange:
         window_bytes: int = _native.DEFAULT_WINDOW_BYTES,
         count_traffic: bool = False,
         first_call: int = 0,
+        mode: Literal["relay", "direct"] | None = None,
+        network_bytes: int | None = None,
     ) -> None:
         self.device = _resolve(device)
         self.experts = experts
@@ -143,8 +168,11 @@ class Exchange:
                 window_bytes=window_bytes,
                 count_traffic=count_traffic,
                 first_call=first_call,
+                mode=mode,
+                network_bytes=network_bytes or 0,
             )
-        self.sms, self.max_sms, self.window_bytes = self._native.resources()
+        self.sms, self.max_sms, self.window_bytes, self.network_bytes, self.nodes, self.mode = self._native.resources()
+        self.transport = Transport(*self._native.transport()) if self.network_bytes else None
 
     def dispatch(
         self,
@@ -207,6 +235,10 @@ class Exchange:
     def traffic(self) -> list[Traffic]:
         """One entry per rank. Needs `count_traffic`, and waits for this rank's calls."""
         return [Traffic(*entry) for entry in self._native.traffic()]
+
+    def network_traffic(self) -> list[NetworkTraffic]:
+        """One entry per rank. Waits for this rank's calls, and for their writes."""
+        return [NetworkTraffic(*entry) for entry in self._native.network_traffic()]
 
     def close(self) -> None:
         """Frees the window once this rank's calls have run and no `Pending` is left. Batches stay valid."""

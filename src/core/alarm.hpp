@@ -17,16 +17,22 @@ EXPERTWAY_SHARED void tell_host(const Call& call, const Failure& failure) {
   store_release(&call.report->failed, 1);
 }
 
+EXPERTWAY_SHARED Failure failure_of(const Call& call, const Fault& fault) {
+  return {fault, call.rank, static_cast<CallKind>(call.fields[kKind])};
+}
+
+EXPERTWAY_SHARED void alarm_window(const Call& call, int window, const Failure& failure) {
+  call.control(window)->failures[call.rank] = failure;
+  // Publishes the fault. Partner: `heed_alarm`.
+  store_release(&call.control(window)->alarm, call.rank + 1);
+}
+
 EXPERTWAY_SHARED void raise_alarm(const Call& call, const Fault& fault) {
   if (!claim_failure(call)) return;
-  const Failure failure{fault, call.rank, static_cast<CallKind>(call.fields[kKind])};
+  const Failure failure = failure_of(call, fault);
   tell_host(call, failure);
   EXPERTWAY_NO_UNROLL
-  for (int rank = 0; rank < call.ranks.value; ++rank) {
-    call.control(rank)->failures[call.rank] = failure;
-    // Publishes the fault. Partner: `heed_alarm`.
-    store_release(&call.control(rank)->alarm, call.rank + 1);
-  }
+  for (int rank = 0; rank < call.ranks.value; ++rank) alarm_window(call, rank, failure);
 }
 
 /// Returns whether any rank has raised one.

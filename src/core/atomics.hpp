@@ -54,4 +54,15 @@ EXPERTWAY_SHARED uint64_t fetch_add(uint64_t* word, uint64_t amount) {
 #endif
 }
 
+/// The same as an acquire and a release.
+EXPERTWAY_SHARED uint64_t fetch_add_ordered(uint64_t* word, uint64_t amount) {
+#ifdef __CUDA_ARCH__
+  uint64_t old;
+  asm volatile("atom.acq_rel.sys.global.add.u64 %0, [%1], %2;" : "=l"(old) : "l"(word), "l"(amount) : "memory");
+  return old;
+#else
+  return __atomic_fetch_add(word, amount, __ATOMIC_ACQ_REL);
+#endif
+}
+
 }  // namespace expertway

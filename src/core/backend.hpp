@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "core/calls.hpp"
+#include "cross/crossing.hpp"
 #include "memory/windows.hpp"
+#include "net/gpu.hpp"
 
 namespace expertway {
 
@@ -37,8 +39,10 @@ class Backend {
   Backend& operator=(Backend&&) = delete;
   virtual ~Backend() = default;
 
-  /// Collective. Maps the windows, and finds what this rank's share of the device can do.
-  virtual Capabilities connect(const Group& group, size_t window_bytes) = 0;
+  /// Collective. Maps the windows of this rank's node, and finds what its share of the device can do.
+  virtual Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) = 0;
+  /// Before any launch that crosses nodes. Returns what the proxy needs in order to reach a GPU's window, or null.
+  virtual std::shared_ptr<net::Gpu> prepare_crossing() = 0;
   [[nodiscard]] virtual const Windows& windows() const = 0;
   [[nodiscard]] virtual Report* report() const = 0;
 
@@ -51,6 +55,9 @@ class Backend {
   virtual void launch(const DispatchCall& call, Stream stream) = 0;
   virtual void launch(const CombineCall& call, Stream stream) = 0;
   virtual void launch(const CountCall& call, Stream stream) = 0;
+  virtual void launch(const Crossed<Call>& call, Stream stream) = 0;
+  virtual void launch(const Crossed<DispatchCall>& call, Stream stream) = 0;
+  virtual void launch(const Crossed<CombineCall>& call, Stream stream) = 0;
 
   virtual void allocate(Tensor& tensor, Stream stream) = 0;
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
@@ -60,6 +67,8 @@ class Backend {
   virtual void synchronize(Stream stream) = 0;
   /// From the window, once the launches so far have ended.
   virtual void read(void* to, const void* from, size_t bytes) = 0;
+  /// To the window, before any launch.
+  virtual void write(void* to, const void* from, size_t bytes) = 0;
 };
 
 std::unique_ptr<Backend> make_cpu_backend();

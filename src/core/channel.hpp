@@ -5,6 +5,7 @@
 #include "core/calls.hpp"
 #include "core/progress.hpp"
 #include "core/team.hpp"
+#include "cross/alarm.hpp"
 
 namespace expertway {
 
@@ -80,8 +81,12 @@ class Channel {
     if (team_.thread() != 0 || heed_alarm(call_)) return false;
     Fault fault = team_.fault();
     if (fault.problem == Problem::kMismatch) name_first_difference(fault);
-    if (fault.problem == Problem::kTimeout && fault.peer == kSlowestPeer) name_slowest_peer(fault);
-    raise_alarm(call_, fault);
+    if constexpr (Team::kCrosses) {
+      raise_alarm_everywhere(team_, call_, fault);
+    } else {
+      if (fault.problem == Problem::kTimeout && fault.peer == kSlowestPeer) name_slowest_peer(fault);
+      raise_alarm(call_, fault);
+    }
     return false;
   }
 
@@ -101,12 +106,21 @@ class Channel {
 
   [[nodiscard]] EXPERTWAY_SHARED std::byte* slots(int rank) const { return lane(rank) + call_.window.tagged_bytes(); }
 
+  /// Ranks on other nodes get nothing: their relays post to them.
   EXPERTWAY_SHARED void post(int peer, int index, uint64_t payload) const {
+    if (remote(peer)) return;
     store_word(word(peer, index), opening().tag.seal(payload));
     count_traffic(peer, kRoutingTraffic, sizeof(uint64_t));
   }
 
   EXPERTWAY_SHARED void post_to_all(int index, uint64_t payload) const {
+    if constexpr (Team::kCrosses) {
+      EXPERTWAY_NO_UNROLL
+      for (int seat = 0; seat < team_.topology().neighbour_count; ++seat) {
+        post(team_.topology().neighbours[seat], index, payload);
+      }
+      return;
+    }
     const uint64_t sealed = opening().tag.seal(payload);
     auto* address = reinterpret_cast<std::byte*>(word(0, index));
     EXPERTWAY_NO_UNROLL
@@ -165,22 +179,67 @@ class Channel {
       fetch_add(&call_.control(call_.rank)->traffic[peer][kind], bytes);
   }
 
- private:
-  static constexpr int kSlowestPeer = -1;  // Stands for a peer that `close` will name.
-
-  [[nodiscard]] EXPERTWAY_SHARED std::byte* lane(int rank) const {
-    return call_.windows + rank * call_.window_stride + opening().lane_offset;
-  }
-  [[nodiscard]] EXPERTWAY_SHARED uint64_t* word(int rank, int index) const {
-    return reinterpret_cast<uint64_t*>(lane(rank)) + index;
-  }
-
   [[nodiscard]] EXPERTWAY_SHARED uint64_t peek(int index) const { return load_word(word(call_.rank, index)); }
   [[nodiscard]] EXPERTWAY_SHARED Opening& opening() const { return *team_.scratch(Scratch<Opening>{0}); }
 
   [[nodiscard]] EXPERTWAY_SHARED ProgressLine line(int channel) const {
     const int index = call_.geometry.progress + channel * call_.geometry.progress_stride;
     return {opening().lane_offset + index * static_cast<int64_t>(sizeof(uint64_t)), opening().tag};
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED uint32_t header(int field, uint32_t batch) const {
+    return field == kBatch ? batch : call_.fields[field];
+  }
+
+  EXPERTWAY_SHARED void check_field(int index, uint32_t batch, int32_t* tokens) {
+    const int peer = index / kFieldCount;
+    const int field = index % kFieldCount;
+    const auto theirs = static_cast<uint32_t>(take(index, peer, Phase::kHeader));
+    if (field == kTokens) {
+      if (tokens != nullptr) tokens[peer] = static_cast<int32_t>(theirs);
+    } else if (theirs != header(field, batch)) [[unlikely]] {
+      fail(Problem::kMismatch, peer, field, theirs, header(field, batch));
+    }
+  }
+
+  /// The only loop that waits. It ends when `ready`, when any thread or rank has failed, or at the deadline.
+  template <class Ready>
+  EXPERTWAY_SHARED bool wait(Phase phase, int peer, Ready ready, int goal = 0) {
+    if (ready()) [[likely]]
+      return ok_;
+    int64_t deadline = 0;
+    EXPERTWAY_NO_UNROLL
+    for (uint32_t spins = 1; ok_ && !ready(); ++spins) {
+      if (!team_.pause(spins)) [[likely]]
+        continue;
+      const int64_t now = team_.now_ns();
+      if (deadline == 0) deadline = now + call_.timeout_ns;
+      if (team_.has_fault() || load_word(&call_.control(call_.rank)->alarm) != 0) ok_ = false;
+      if constexpr (Team::kCrosses) ok_ = ok_ && !network_failed(team_.crossing());
+      if (now > deadline) fail(Problem::kTimeout, peer, static_cast<int>(phase), goal, call_.timeout_ns);
+    }
+    return ok_;
+  }
+
+ private:
+  static constexpr int kSlowestPeer = -1;  // Stands for a peer that `close` will name.
+
+  [[nodiscard]] EXPERTWAY_SHARED bool remote(int rank) const {
+    if constexpr (Team::kCrosses) return team_.topology().peers[rank].remote;
+    return false;
+  }
+  /// Across nodes only this node's windows are mapped, around this rank's own.
+  [[nodiscard]] EXPERTWAY_SHARED int window_of(int rank) const {
+    if constexpr (Team::kCrosses) return team_.topology().peers[rank].window;
+    return rank;
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* lane(int rank) const {
+    if constexpr (Team::kCrosses) rank = window_of(rank);
+    return call_.windows + rank * call_.window_stride + opening().lane_offset;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED uint64_t* word(int rank, int index) const {
+    return reinterpret_cast<uint64_t*>(lane(rank)) + index;
   }
 
   EXPERTWAY_SHARED void rejoin() {
@@ -195,6 +254,7 @@ class Channel {
     const uint64_t announced = team_.channel() == 0 ? control->announced : 0;
     const uint64_t finished = load_word(&control->finished[team_.lane()]);
     ok_ = load_word(&control->alarm) == 0 && ok_;
+    if constexpr (Team::kCrosses) ok_ = !network_failed(team_.crossing()) && ok_;
 
     const uint64_t number = call_.first_call + started - 1 - call_.age;
     if (team_.lane() == 0) {
@@ -204,29 +264,14 @@ class Channel {
     }
     if (!call_.runs(kSend)) return;
     each_lane(team_, call_.ranks.value, [&](int peer) {
-      if (peer < Team::kLanes && finished + 2 >= started) return;
+      if (remote(peer) || (peer < Team::kLanes && finished + 2 >= started)) return;
       // The peer no longer touches the lane of the call before last. Partner: `announce_finished`.
       wait(Phase::kEarlierCall, peer, [&] { return load_word(&control->finished[peer]) + 2 >= started; });
     });
   }
 
-  EXPERTWAY_SHARED void check_field(int index, uint32_t batch, int32_t* tokens) {
-    const int peer = index / kFieldCount;
-    const int field = index % kFieldCount;
-    const auto theirs = static_cast<uint32_t>(take(index, peer, Phase::kHeader));
-    if (field == kTokens) {
-      if (tokens != nullptr) tokens[peer] = static_cast<int32_t>(theirs);
-    } else if (theirs != header(field, batch)) [[unlikely]] {
-      fail(Problem::kMismatch, peer, field, theirs, header(field, batch));
-    }
-  }
-
   EXPERTWAY_SHARED void post_header(uint32_t batch) const {
     each(team_, kFieldCount, [&](int field) { post_to_all(call_.rank * kFieldCount + field, header(field, batch)); });
-  }
-
-  [[nodiscard]] EXPERTWAY_SHARED uint32_t header(int field, uint32_t batch) const {
-    return field == kBatch ? batch : call_.fields[field];
   }
 
   /// Later fields often differ only because an earlier one does.
@@ -254,24 +299,6 @@ class Channel {
     }
   }
 
-  /// The only loop that waits. It ends when `ready`, when any thread or rank has failed, or at the deadline.
-  template <class Ready>
-  EXPERTWAY_SHARED bool wait(Phase phase, int peer, Ready ready, int goal = 0) {
-    if (ready()) [[likely]]
-      return ok_;
-    int64_t deadline = 0;
-    EXPERTWAY_NO_UNROLL
-    for (uint32_t spins = 1; ok_ && !ready(); ++spins) {
-      if (!team_.pause(spins)) [[likely]]
-        continue;
-      const int64_t now = team_.now_ns();
-      if (deadline == 0) deadline = now + call_.timeout_ns;
-      if (team_.has_fault() || load_word(&call_.control(call_.rank)->alarm) != 0) ok_ = false;
-      if (now > deadline) fail(Problem::kTimeout, peer, static_cast<int>(phase), goal, call_.timeout_ns);
-    }
-    return ok_;
-  }
-
   /// By channel 0. Those calls' launches have ended, which orders all their accesses before these stores.
   EXPERTWAY_SHARED void announce_finished(uint64_t announced, uint64_t finished) {
     bool wiped = false;
@@ -286,9 +313,9 @@ class Channel {
     }
     if (wiped && !sync()) return;
     each_beside(team_, call_.ranks.value, [&](int peer) {
-      uint64_t* word = &call_.control(peer)->finished[call_.rank];
+      uint64_t* word = &call_.control(window_of(peer))->finished[call_.rank];
       // Frees those calls' lanes, and publishes a wipe. Partner: `open`.
-      wiped ? store_release(word, finished) : store_word(word, finished);
+      if (!remote(peer)) wiped ? store_release(word, finished) : store_word(word, finished);
       if (peer == 0) call_.control(call_.rank)->announced = finished;
     });
   }

@@ -6,23 +6,32 @@
 
 namespace expertway {
 
-template <class Team>
+template <class Team, class Places = NodePlaces<Team>>
 class Combine {
  public:
   EXPERTWAY_SHARED Combine(Team& team, Channel<Team>& channel, const CombineCall& call)
       : team_(team), channel_(channel), call_(call), segment_(team, call), jobs_(team, channel, call) {}
 
   EXPERTWAY_SHARED void run() {
+    prepare();
+    if (channel_.open() && plan()) exchange();
+    close();
+  }
+
+ protected:  // `CrossCombine` takes the same steps in another order.
+  static constexpr int kGreetingWarps = Team::kWarps / 6;
+
+  /// By the warps that would otherwise wait for the channel to open.
+  EXPERTWAY_SHARED void prepare() {
     if (team_.warp() == Team::kWarps / 2) segment_.recall(channel_);
     segment_.clear(call_.arrivals);
     segment_.clear(call_.sums);
-    if (channel_.open() && plan()) exchange();
+  }
+
+  EXPERTWAY_SHARED void close() {
     if (!channel_.close())
       spoil_output(team_, call_, batch() == 0 ? share_of(call_, team_.channel(), call_.tokens) : segment_.share());
   }
-
- private:
-  static constexpr int kGreetingWarps = Team::kWarps / 6;
 
   [[nodiscard]] EXPERTWAY_SHARED uint32_t batch() const { return static_cast<uint32_t>(*call_.routing.id); }
 
@@ -59,7 +68,7 @@ class Combine {
     // Channel 0 always stays, so that ranks that disagree find out even if they have no tokens.
     if (share.length == 0 && team_.channel() != 0) return;
     // This runs while the first rows' fence is under way.
-    const auto prepare = [&] {
+    const auto list_sums = [&] {
       return channel_.parallel(
           kGreetingWarps, 0, [&] { channel_.check_headers(batch(), nullptr); }, [] {}, [&] { jobs_.list_sums(0); });
     };
@@ -68,18 +77,22 @@ class Combine {
       if (round > 0 && geometry.within_segment(round) == 0 && !next_segment(sending, geometry.segment_of(round))) {
         return false;
       }
-      if (call_.has_tails() && !move_tails(sending, round)) return false;
-      const JobList& list = sending ? call_.arrivals : call_.sums;
-      sum_jobs(team_, channel_, call_, share, segment_.jobs(list, round), segment_.job_count(list, round),
-               team_.scratch(call_.terms), sending, dealer);
-      return true;
+      return move_rows(share, sending, round, dealer);
     };
     Rounds(team_, channel_, call_, geometry.rounds(share.length), share.whole)
-        .run(geometry.rounds(jobs_.own_slice().count), !share.whole, prepare, move);
+        .run(geometry.rounds(jobs_.own_slice().count), !share.whole, list_sums, move);
+  }
+
+  EXPERTWAY_SHARED bool move_rows(const Share& share, bool sending, int round, Dealer& dealer) {
+    if (call_.has_tails() && !move_tails(sending, round)) return false;
+    const JobList& list = sending ? call_.arrivals : call_.sums;
+    sum_jobs(team_, channel_, call_, share, segment_.jobs(list, round), segment_.job_count(list, round),
+             team_.scratch(call_.terms), sending, dealer);
+    return true;
   }
 
   EXPERTWAY_SHARED bool move_tails(bool sending, int round) const {
-    const CombineTails tails(team_, channel_, call_);
+    const CombineTails<Team, Places> tails(team_, channel_, call_);
     if (!sending) return tails.collect(round);
     tails.push(round);
     return true;
@@ -106,7 +119,7 @@ class Combine {
   Channel<Team>& channel_;
   const CombineCall& call_;
   Segment<Team> segment_;
-  CombineJobs<Team> jobs_;
+  CombineJobs<Team, Places> jobs_;
 };
 
 template <class Team>

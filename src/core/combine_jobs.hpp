@@ -5,7 +5,7 @@
 
 namespace expertway {
 
-template <class Team>
+template <class Team, class Places>
 class CombineJobs {
  public:
   EXPERTWAY_SHARED CombineJobs(Team& team, Channel<Team>& channel, const CombineCall& call)
@@ -31,11 +31,11 @@ class CombineJobs {
       const Route route = call_.routing.routes[entry.record];
       if (route.count == 0) return;
       if (ends_push(call_, route, entry.nth)) {
-        std::byte* to = slot(entry.source, entry.token, call_.rank, route.column);
+        std::byte* to = slot(entry.source, entry.token, route.column);
         segment_.add(call_.arrivals, entry.token, push_job(call_, route, to, entry.index, entry.source));
       }
       const int mail = segment_.mail(segment_.share().slice, number, entry.pair);
-      team_.scratch(call_.terms)[entry.index] = push_term(channel_, call_, route, mail, entry.source);
+      team_.scratch(call_.terms)[entry.index] = places().term(entry, route, mail);
     });
   }
 
@@ -43,9 +43,9 @@ class CombineJobs {
     const int first = own_slice().first;
     const int first_record = segment_.source(call_.rank).first_record - first;
     each_own_choice(segment_.tokens(number), [&](int token, int column, int /*index*/) {
-      list_choice(channel_, call_, team_.channel(),
-                  {first + token, token, column, first_record, segment_.share().whole}, team_.scratch(call_.terms),
-                  first_term(token), [&](Job job) { segment_.add(call_.sums, token, job); });
+      list_choice(places(), call_, {first + token, token, column, first_record, segment_.share().whole},
+                  team_.scratch(call_.terms), first_term(token),
+                  [&](Job job) { segment_.add(call_.sums, token, job); });
     });
   }
 
@@ -59,8 +59,13 @@ class CombineJobs {
     });
   }
 
-  [[nodiscard]] EXPERTWAY_SHARED std::byte* slot(int home, int token, int owner, int column) const {
-    return return_slot(channel_, call_, team_.channel(), home, token, owner, column, segment_.share().whole);
+  [[nodiscard]] EXPERTWAY_SHARED Places places() const { return {team_, channel_, call_}; }
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* slot(int home, int token, int column) const {
+    return places().slot(home, token, call_.rank, column, segment_.share().whole);
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* returned_slot(int token, const Choice& choice, int column) const {
+    return places().returned(token, choice, column, segment_.share().whole);
   }
 
   /// The token's terms after its biases.

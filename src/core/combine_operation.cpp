@@ -33,7 +33,7 @@ class CombineOperation final : public Operation<Tensor> {
   void send(bool both) override {
     const bool single_rows = call_.compact() || call_.at_home();
     // The caller may overwrite `y` between the halves of a split call.
-    call_.own_rows_in_place = both && single_rows && !call_.has_tails();
+    call_.own_rows_in_place = both && single_rows && !call_.has_tails() && engine().network() == nullptr;
     engine().begin(call_, both ? kSend | kReceive : kSend, options_.stream);
   }
 
@@ -131,7 +131,8 @@ class CombineOperation final : public Operation<Tensor> {
     call_.add_values = options_.add_values && call_.compact();
     call_.values = options_.values.as<float>();
     call_.out_values = options_.out_values.as<float>();
-    call_.fields[kValues] = 1;
+    // A relay adds for its guests, so across nodes the ranks must agree about that.
+    call_.fields[kValues] = call_.add_values && engine().network() != nullptr ? 2 : 1;
   }
 
   void divide_work() {
@@ -140,17 +141,16 @@ class CombineOperation final : public Operation<Tensor> {
     const int tail_words = call_.has_tails() ? topk + 1 : 0;
     // The tail has lines of its own, because a row's are discarded once they have been summed.
     call_.tail_offset = round_up(call_.row_bytes, kLineBytes);
-    call_.geometry =
-        plan_geometry(call_.window, {.ranks = ranks,
-                                     .budget = call_.budget(),
-                                     .topk = topk,
-                                     .count_words = 0,
-                                     .slot_bytes = call_.tail_offset + 4 * tail_words,
-                                     .slots_per_token = call_.at_home() ? topk : std::min(ranks, topk),
-                                     .round_bytes = engine().capabilities().channel_round_bytes(call_.budget())});
+    engine().plan(call_, {.ranks = ranks,
+                          .budget = call_.budget(),
+                          .topk = topk,
+                          .count_words = 0,
+                          .slot_bytes = call_.tail_offset + 4 * tail_words,
+                          .slots_per_token = call_.at_home() ? topk : std::min(engine().node_ranks(), topk),
+                          .round_bytes = engine().capabilities().channel_round_bytes(call_.budget())});
     follow_routing(call_, *routing_);
-    call_.slot_per_rank = !call_.at_home() && ranks <= topk;
-    call_.decode = !call_.has_tails() && engine().backend().decodes(call_, routing_->experts, routing_->max_tokens);
+    call_.slot_per_rank = !call_.at_home() && engine().node_ranks() <= topk;
+    call_.decode = !call_.has_tails() && engine().decodes(call_, routing_->experts, routing_->max_tokens);
     const int segment = call_.geometry.segment();
     call_.reserve_jobs(call_.arrivals, ranks * (call_.at_home() ? topk : 1));
     call_.reserve_jobs(call_.sums, 1);
@@ -175,7 +175,7 @@ class CombineOperation final : public Operation<Tensor> {
   Tensor row_weights_;
   std::shared_ptr<const Routing> routing_;
   CombineOptions options_;
-  CombineCall call_;
+  Crossed<CombineCall> call_;
 };
 
 }  // namespace

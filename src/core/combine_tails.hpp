@@ -5,7 +5,21 @@
 
 namespace expertway {
 
-template <class Team>
+EXPERTWAY_SHARED float* tail_of(const CombineCall& call, std::byte* slot) {
+  return reinterpret_cast<float*>(slot + call.tail_offset);
+}
+EXPERTWAY_SHARED const float* tail_of(const CombineCall& call, const Term& term) {
+  return reinterpret_cast<const float*>(term.row + call.tail_offset);
+}
+
+EXPERTWAY_SHARED float sum_values(const CombineCall& call, const Term* terms, int count, int column) {
+  float sum = 0;
+  EXPERTWAY_NO_UNROLL
+  for (int nth = 0; nth < count; ++nth) sum += tail_of(call, terms[nth])[column];
+  return sum;
+}
+
+template <class Team, class Places>
 class CombineTails {
  public:
   EXPERTWAY_SHARED CombineTails(Team& team, Channel<Team>& channel, const CombineCall& call)
@@ -19,8 +33,7 @@ class CombineTails {
       if (routes->count == 0 || (entry.nth >= routes->count && !call_.compact())) return;
       const Route route = routes[call_.compact() ? 0 : entry.nth];
       const int last = call_.at_home() ? route.column : routes[routes->count - 1].column;
-      auto* tail =
-          reinterpret_cast<float*>(jobs_.slot(entry.source, entry.token, call_.rank, last) + call_.tail_offset);
+      float* tail = tail_of(call_, jobs_.slot(entry.source, entry.token, last));
       if (values && call_.compact()) tail[entry.nth] = call_.values[int64_t{route.row} * topk + entry.nth];
       if (values && !call_.compact()) tail[route.column] = call_.values[route.row];
       if (call_.returns_weights()) tail[topk] = call_.weights[route.row];
@@ -31,10 +44,10 @@ class CombineTails {
   /// Before the round's sums. Returns false on failure.
   EXPERTWAY_SHARED bool collect(int round) const {
     jobs_.each_own_choice(segment_.round_tokens(round), [&](int token, int column, int index) {
-      const Choice choice = call_.routing.choices[index];
+      const Choice choice = jobs_.places().choice(index);
       if (call_.returns_weights() && choice.owner >= 0) {
         Term& term = jobs_.returned(token)[place_of(call_, choice.order)];
-        term.weight = tail_of(term)[call_.topk.value];
+        term.weight = tail_of(call_, term)[call_.topk.value];
       }
       if (call_.has_values && segment_.share().has_tail) call_.out_values[index] = value_of(token, column, choice);
     });
@@ -42,28 +55,20 @@ class CombineTails {
   }
 
  private:
-  [[nodiscard]] EXPERTWAY_SHARED const float* tail_of(const Term& term) const {
-    return reinterpret_cast<const float*>(term.row + call_.tail_offset);
-  }
-
   [[nodiscard]] EXPERTWAY_SHARED float value_of(int token, int column, const Choice& choice) const {
     if (!call_.add_values) {
       if (choice.owner < 0) return 0;
-      const std::byte* slot =
-          jobs_.slot(call_.rank, token, choice.owner, call_.at_home() ? column : choice.order.last_column);
-      return tail_of({slot, 1, 1})[column];
+      return tail_of(call_,
+                     jobs_.returned_slot(token, choice, call_.at_home() ? column : choice.order.last_column))[column];
     }
-    float sum = 0;
-    EXPERTWAY_NO_UNROLL
-    for (int nth = 0; nth < choice.order.owners; ++nth) sum += tail_of(jobs_.returned(token)[nth])[column];
-    return sum;
+    return sum_values(call_, jobs_.returned(token), choice.order.owners, column);
   }
 
   Team& team_;
   Channel<Team>& channel_;
   const CombineCall& call_;
   Segment<Team> segment_;
-  CombineJobs<Team> jobs_;
+  CombineJobs<Team, Places> jobs_;
 };
 
 }  // namespace expertway

@@ -41,6 +41,35 @@ EXPERTWAY_SHARED Term push_term(Channel<Team>& channel, const CombineCall& call,
   return term;
 }
 
+/// Where a combine's rows are when all ranks are on one node. A token is given by its index in a channel's slice.
+template <class Team>
+class NodePlaces {
+ public:
+  EXPERTWAY_SHARED NodePlaces(Team& team, Channel<Team>& channel, const CombineCall& call)
+      : team_(team), channel_(channel), call_(call) {}
+
+  [[nodiscard]] EXPERTWAY_SHARED Choice choice(int index) const { return call_.routing.choices[index]; }
+
+  /// Where `owner` leaves its row.
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* slot(int home, int token, int owner, int column, bool whole) const {
+    return return_slot(channel_, call_, team_.channel(), home, token, owner, column, whole);
+  }
+
+  /// Where the home finds the row of the column that gives a term.
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* returned(int token, const Choice& choice, int column, bool whole) const {
+    return slot(call_.rank, token, choice.owner, column, whole);
+  }
+
+  EXPERTWAY_SHARED Term term(const Entry& entry, Route route, int mail) {
+    return push_term(channel_, call_, route, mail, entry.source);
+  }
+
+ private:
+  Team& team_;
+  Channel<Team>& channel_;
+  const CombineCall& call_;
+};
+
 /// A choice's place among its token's terms, after the biases.
 EXPERTWAY_SHARED int place_of(const CombineCall& call, const Order& order) {
   return call.at_home() ? order.at_home : (call.sum == Sum::kByRank ? order.by_rank : order.by_column);
@@ -56,11 +85,11 @@ struct OwnChoice {
 
 /// A choice gives a term if rows are summed at home, or if it is the last that names its rank. A token's first also
 /// lists its biases, and calls `add(job)`.
-template <class Team, class Add>
-EXPERTWAY_SHARED void list_choice(const Channel<Team>& channel, const CombineCall& call, int channel_index,
-                                  OwnChoice own, Term* terms, int first_term, Add add) {
+template <class Places, class Add>
+EXPERTWAY_SHARED void list_choice(const Places& places, const CombineCall& call, OwnChoice own, Term* terms,
+                                  int first_term, Add add) {
   const int index = own.token * call.topk.value + own.column;
-  const Choice choice = call.routing.choices[index];
+  const Choice choice = places.choice(index);
   if (own.column == 0) {
     EXPERTWAY_NO_UNROLL
     for (int nth = 0; nth < call.biases; ++nth) {
@@ -70,8 +99,7 @@ EXPERTWAY_SHARED void list_choice(const Channel<Team>& channel, const CombineCal
     add(Job{call.out + own.token * call.out_stride, first_term, static_cast<int16_t>(count), 0});
   }
   if (choice.owner < 0 || (!call.at_home() && choice.order.last_column != own.column)) return;
-  Term term{return_slot(channel, call, channel_index, call.rank, own.in_slice, choice.owner, own.column, own.whole), 1,
-            1};
+  Term term{places.returned(own.in_slice, choice, own.column, own.whole), 1, 1};
   if (call.own_rows_in_place && choice.owner == call.rank) {
     const int64_t record = int64_t{own.first_record + own.token} * call.topk.value + choice.order.nth;
     term = {row_of(call, call.routing.routes[record]), 1, 0};

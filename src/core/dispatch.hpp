@@ -23,12 +23,10 @@ class Dispatch {
   EXPERTWAY_SHARED void run() {
     if (call_.steps == kClear) return clear_after_decode();
     exchange();
-    if (channel_.close()) return;
-    if (!call_.replay) experts_.abandon();
-    if (call_.out_ids != nullptr) rows_.clear_ids(0);
+    close();
   }
 
- private:
+ protected:  // `CrossDispatch` takes the same steps in another order.
   static constexpr int kPlanningWarps = (Team::kWarps + 2) / 4;  // Each for the home's half and for the experts'.
 
   EXPERTWAY_SHARED void exchange() {
@@ -68,8 +66,7 @@ class Dispatch {
         return true;
       }
       if (round > 0 && geometry.within_segment(round) == 0 && !next_segment(geometry.segment_of(round))) return false;
-      rows_.pull(share, segment_.jobs(call_.arrivals, round), segment_.job_count(call_.arrivals, round),
-                 team_.scratch(call_.targets), dealer);
+      pull(share, round, dealer);
       return true;
     };
     if (!rounds.run(geometry.rounds(share.length), !share.whole || reuses_mail, [] { return true; }, move)) return;
@@ -83,6 +80,17 @@ class Dispatch {
                 geometry.holds(call_.tokens), dealer);
   }
 
+  EXPERTWAY_SHARED void pull(const Share& share, int round, Dealer& dealer) const {
+    rows_.pull(share, segment_.jobs(call_.arrivals, round), segment_.job_count(call_.arrivals, round),
+               team_.scratch(call_.targets), dealer);
+  }
+
+  EXPERTWAY_SHARED void close() {
+    if (channel_.close()) return;
+    if (!call_.replay) experts_.abandon();
+    if (call_.out_ids != nullptr) rows_.clear_ids(0);
+  }
+
   /// By the warps that would otherwise wait for the channel to open.
   EXPERTWAY_SHARED void prepare() {
     segment_.clear(call_.arrivals);
@@ -94,12 +102,18 @@ class Dispatch {
     }
   }
 
-  EXPERTWAY_SHARED void plan_here() {
+  /// Returns the batch that the header names.
+  EXPERTWAY_SHARED uint32_t greet() {
     const uint32_t batch = call_.replay ? static_cast<uint32_t>(*call_.routing.id) : 0;
     channel_.greet(batch);
     if (call_.runs(kSend) && !call_.replay && team_.channel() == 0 && team_.thread() == 0) {
       store_word(call_.routing.id, channel_.id());
     }
+    return batch;
+  }
+
+  EXPERTWAY_SHARED void plan_here() {
+    const uint32_t batch = greet();
     const bool summarises = !call_.replay && experts_.keeps_summary();
     if (!call_.runs(kReceive) && !(call_.runs(kCount) && summarises)) return;
     if (call_.replay) channel_.check_headers(batch, nullptr);

@@ -173,14 +173,13 @@ class DispatchOperation final : public Operation<Batch> {
     const int ranks = engine().ranks();
     const int most_counts = ranks * (call_.ids.placement.count(0) + 1);
     call_.tail_offset = round_up(call_.row_bytes, 16);
-    call_.geometry =
-        plan_geometry(call_.window, {.ranks = ranks,
-                                     .budget = call_.budget(),
-                                     .topk = routing().topk,
-                                     .count_words = most_counts,
-                                     .slot_bytes = call_.tail_offset + 4 * (call_.scale_words + call_.weight_words),
-                                     .slots_per_token = 1,
-                                     .round_bytes = engine().capabilities().channel_round_bytes(call_.budget())});
+    engine().plan(call_, {.ranks = ranks,
+                          .budget = call_.budget(),
+                          .topk = routing().topk,
+                          .count_words = most_counts,
+                          .slot_bytes = call_.tail_offset + 4 * (call_.scale_words + call_.weight_words),
+                          .slots_per_token = 1,
+                          .round_bytes = engine().capabilities().channel_round_bytes(call_.budget())});
     call_.first_expert = call_.ids.placement.first(engine().rank());
     call_.local_experts = routing().local_experts;
     call_.count_columns = Divisor::of(call_.local_experts + 1);
@@ -242,7 +241,7 @@ class DispatchOperation final : public Operation<Batch> {
 
   void choose_kernel() {
     call_.fields[kTokenLimit] = fresh_->max_tokens;
-    call_.decode = engine().backend().decodes(call_, fresh_->experts, fresh_->max_tokens);
+    call_.decode = engine().decodes(call_, fresh_->experts, fresh_->max_tokens);
     call_.id_words = Divisor::of(divide_up(fresh_->topk, kDecodeIdsPerWord));
   }
 
@@ -273,7 +272,7 @@ class DispatchOperation final : public Operation<Batch> {
   RowFormat format_;
   std::optional<int64_t> room_;  // The rows of the caller's outputs.
   bool streams_ = true;
-  DispatchCall call_;
+  Crossed<DispatchCall> call_;
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "core/collective.hpp"
 #include "core/require.hpp"
 #include "cpu/backoff.hpp"
+#include "memory/node.hpp"
 
 namespace expertway {
 namespace {
@@ -47,11 +48,13 @@ std::unique_ptr<Backend> make_backend(Device device) {
 /// Every rank sees the same values, so all throw or none does.
 void require_agreement(const Group& group, const Config& config) {
   constexpr std::array kNames{
-      "whether the device is a GPU", "window_bytes", "first_call", "experts", "topk", "hidden", "sms"};
+      "whether the device is a GPU",        "window_bytes", "first_call", "experts", "topk", "hidden", "sms",
+      "the mode (1 is relay, 2 is direct)", "network_bytes"};
   const auto everyones =
       gather(group, std::array<int64_t, kNames.size()>{config.device == kCpu ? 0 : 1, config.window_bytes,
                                                        static_cast<int64_t>(config.first_call), config.experts,
-                                                       config.topk, config.hidden, config.sms});
+                                                       config.topk, config.hidden, config.sms,
+                                                       static_cast<int64_t>(config.mode), config.network_bytes});
   for (int rank = 1; rank < group.size; ++rank) {
     for (size_t field = 0; field < kNames.size(); ++field) {
       if (everyones[rank][field] == everyones[0][field]) continue;
@@ -70,12 +73,15 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
   require(group.size == 1 || group.all_gather != nullptr, "a group of {} ranks needs an all_gather", group.size);
   together(group, [&] {
     check_config(config_);
+    config_.mode = choose_mode(config_.mode);
     backend_ = make_backend(config_.device);
   });
   if (config_.device != kCpu) config_.window_bytes = round_up(config_.window_bytes, kGpuPageBytes);
   require_agreement(group, config_);
 
-  capabilities_ = backend_->connect(group, config_.window_bytes);
+  nodes_ = find_nodes(group, config_.device);
+  if (std::ranges::max(nodes_) > 0) network_ = std::make_unique<Network>(nodes_, config_);
+  capabilities_ = backend_->connect(group, nodes_, network_ ? network_->window_bytes() : config_.window_bytes);
   capabilities_.max_channels = std::min(capabilities_.max_channels, kMaxChannels);
   for (const Capabilities& other : gather(group, capabilities_)) {
     capabilities_.default_channels = std::min(capabilities_.default_channels, other.default_channels);
@@ -87,20 +93,23 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
 
   common_.scratch_bytes = sizeof(Opening);
   common_.ranks = Divisor::of(group.size);
-  common_.windows = backend_->windows().base;
   common_.window_stride = static_cast<int64_t>(backend_->windows().stride);
+  // As if earlier ranks on other nodes had windows too, so that this rank finds its own by its number.
+  const auto seat = std::count(nodes_.begin(), nodes_.begin() + group.rank, nodes_[group.rank]);
+  common_.windows = backend_->windows().base + (seat - group.rank) * common_.window_stride;
   common_.window = WindowLayout::of(config_.window_bytes, group.size);
   common_.rank = group.rank;
   common_.first_call = config_.first_call;
   common_.timeout_ns = std::llround(config_.timeout_seconds * 1e9);
   common_.report = backend_->report();
   common_.count_traffic = config_.count_traffic;
+  if (network_) network_->connect(group, *backend_, reinterpret_cast<std::byte*>(common_.control(group.rank)));
 }
 
 void Engine::check() const {
   // Makes the fault readable. Partner: `tell_host`.
   if (load_acquire(&common_.report->failed) != 0) [[unlikely]] {
-    throw describe(common_.report->failure, rank());
+    throw describe(common_.report->failure, rank(), network_ ? network_->proxy().breakage() : "");
   }
 }
 
@@ -184,7 +193,7 @@ const Report& Engine::await_counts(uint64_t serial) const {
 }
 
 void Engine::barrier(Stream stream) {
-  Call call;
+  Crossed<Call> call = rowless_call();
   prepare(call, CallKind::kBarrier, 1);
   begin(call, kSend | kReceive, stream);
   check();
@@ -193,9 +202,15 @@ void Engine::barrier(Stream stream) {
 // A launch tells the peers about the calls that finished before it. After the older of two calls in flight, the next
 // launch may be a send half that needs the same from them, and it must not have to wait for their send halves.
 void Engine::announce_finished(Stream stream) {
-  Call call = common_;
+  Crossed<Call> call = rowless_call();
   call.unfinished = static_cast<int>(in_flight_.size());
-  backend_->launch(call, stream);
+  launch(call, stream);
+}
+
+void Engine::synchronize(Stream stream) {
+  backend_->synchronize(stream);
+  // A write that cannot be delivered is the receiver's error, and this rank's in its next call.
+  if (network_) network_->proxy().drain();
 }
 
 RouteCounts Engine::count_routes(const Tensor& topk_ids, int experts, Stream stream) const {

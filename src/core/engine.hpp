@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/backend.hpp"
+#include "cross/network.hpp"
 #include "expertway/batch.hpp"
 #include "expertway/exchange.hpp"
 
@@ -23,6 +24,11 @@ class Engine {
   [[nodiscard]] int rank() const { return common_.rank; }
   [[nodiscard]] int ranks() const { return common_.ranks.value; }
   [[nodiscard]] Backend& backend() const { return *backend_; }
+  [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
+  /// Null within one node.
+  [[nodiscard]] const Network* network() const { return network_.get(); }
+  /// Of the largest node.
+  [[nodiscard]] int node_ranks() const { return network_ ? network_->node_ranks() : ranks(); }
 
   /// Throws the error of a call that failed while running.
   void check() const;
@@ -38,27 +44,38 @@ class Engine {
   void admit(const std::shared_ptr<const Routing>& routing) const;
   void require_scratch(const Launch& launch, int experts) const;
 
+  /// Divides the lane, and the network's buffers if there are any.
+  template <class AnyCall>
+  void plan(Crossed<AnyCall>& call, const Demand& demand) const {
+    if (network_) return network_->plan(call, demand);
+    call.geometry = plan_geometry(call.window, demand);
+  }
+  /// Whether the decode kernels run a call in which no rank has over `max_tokens`.
+  [[nodiscard]] bool decodes(const RoutedCall& call, int experts, int64_t max_tokens) const {
+    return !network_ && backend_->decodes(call, experts, max_tokens);
+  }
+
   /// `like` describes the tensor, and has no memory yet.
   [[nodiscard]] Tensor allocate(Tensor like, Stream stream) const;
   [[nodiscard]] Tensor allocate(DType dtype, std::initializer_list<int64_t> shape, Stream stream) const;
 
   /// Launches a call's first steps.
   template <class AnyCall>
-  void begin(AnyCall& call, int steps, Stream stream) {
+  void begin(Crossed<AnyCall>& call, int steps, Stream stream) {
     call.steps = steps;
     call.unfinished = static_cast<int>(in_flight_.size()) + 1;
     call.serial = begun_ + 1;
-    backend_->launch(call, stream);
+    launch(call, stream);
     if (!call.runs(kReceive)) in_flight_.push_back(call.serial);
     ++begun_;
   }
 
   template <class AnyCall>
-  void resume(AnyCall& call, Step step, Stream stream) {
+  void resume(Crossed<AnyCall>& call, Step step, Stream stream) {
     call.steps = step;
     call.age = static_cast<int>(begun_ - call.serial);
     call.unfinished = static_cast<int>(begun_ - in_flight_.front()) + 1;
-    backend_->launch(call, stream);
+    launch(call, stream);
     if (step != kReceive) return;
     std::erase(in_flight_, call.serial);
     if (call.age > 0) announce_finished(stream);
@@ -68,13 +85,22 @@ class Engine {
   [[nodiscard]] const Report& await_counts(uint64_t serial) const;
 
   void barrier(Stream stream);
+  /// Waits for the launches so far and their network writes, and for `stream`.
+  void synchronize(Stream stream);
   [[nodiscard]] RouteCounts count_routes(const Tensor& topk_ids, int experts, Stream stream) const;
   [[nodiscard]] std::vector<Traffic> traffic() const;
 
  private:
+  template <class AnyCall>
+  void launch(const Crossed<AnyCall>& call, Stream stream) {
+    network_ ? backend_->launch(call, stream) : backend_->launch(static_cast<const AnyCall&>(call), stream);
+  }
+  [[nodiscard]] Crossed<Call> rowless_call() const { return {common_, network_ ? network_->crossing() : Crossing{}}; }
   void announce_finished(Stream stream);
 
   Config config_;
+  std::vector<int> nodes_;
+  std::unique_ptr<Network> network_;  // Outlasts the backend, whose last kernels may still be posting to it.
   std::unique_ptr<Backend> backend_;
   Capabilities capabilities_{};
   Call common_;

@@ -99,7 +99,7 @@ void Exchange::check() const { engine_->check(); }
 
 void Exchange::synchronize(Stream stream) {
   const auto lock = engine_->lock();
-  engine_->backend().synchronize(stream);
+  engine_->synchronize(stream);
   engine_->check();
 }
 
@@ -112,6 +112,31 @@ int64_t Exchange::window_bytes() const { return engine_->config().window_bytes; 
 std::vector<Traffic> Exchange::traffic() {
   const auto lock = engine_->lock();
   return engine_->traffic();
+}
+
+const std::vector<int>& Exchange::nodes() const { return engine_->nodes(); }
+Mode Exchange::mode() const { return engine_->config().mode; }
+int64_t Exchange::network_bytes() const {
+  return engine_->network() != nullptr ? engine_->network()->region_bytes() : 0;
+}
+
+Transport Exchange::transport() const {
+  return engine_->network() != nullptr ? engine_->network()->proxy().transport() : Transport{};
+}
+
+std::vector<NetworkTraffic> Exchange::network_traffic() {
+  if (engine_->network() == nullptr) return std::vector<NetworkTraffic>(size());
+  const auto lock = engine_->lock();
+  engine_->synchronize(nullptr);
+  return engine_->network()->proxy().traffic();
+}
+
+bool built_with_network() {
+#ifdef EXPERTWAY_WITH_NETWORK
+  return true;
+#else
+  return false;
+#endif
 }
 
 bool built_with_cuda() {

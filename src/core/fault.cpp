@@ -34,7 +34,8 @@ std::string field_value(int field, int64_t value) {
     case kBatch:
       return fmt::format("the batch of call {}", value - 1);
     case kDType:
-      return std::string(name_of(static_cast<DType>(value)));
+      return value >= 0 && value < kDTypeCount ? std::string(name_of(static_cast<DType>(value)))
+                                               : std::to_string(value);
     case kScaleFormat:
       return pick(value, "float", "pow2", "ue8m0");
     case kWeights:
@@ -46,20 +47,21 @@ std::string field_value(int field, int64_t value) {
     case kTokenLimit:
       return value == 0 ? "none" : std::to_string(value);
     case kValues:
-      return pick(value, "no values", "values");
+      return pick(value, "no values", "values", "values that are added");
     default:
       return std::to_string(value);
   }
 }
 
-std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank) {
+std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::string_view link_error) {
   switch (fault.problem) {
     case Problem::kTimeout:
-      return {ErrorCode::kTimeout,
-              fmt::format("timed out after {:g} s waiting for rank {} to {}", static_cast<double>(fault.limit) / 1e9,
-                          fault.peer,
-                          pick(fault.detail, "finish an earlier call", "start the call", "send its counts",
-                               "send its routes", "send its weights", "send its rows", "take the rows sent to it"))};
+      return {
+          ErrorCode::kTimeout,
+          fmt::format(
+              "timed out after {:g} s waiting for rank {} to {}", static_cast<double>(fault.limit) / 1e9, fault.peer,
+              pick(fault.detail, "finish an earlier call", "start the call", "send its counts", "send its routes",
+                   "send its weights", "send its rows", "take the rows sent to it", "accept writes from the network"))};
     case Problem::kMismatch:
       return {ErrorCode::kMismatch,
               fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail), rank,
@@ -76,6 +78,12 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank) {
       return {ErrorCode::kOverflow, fmt::format("the ranks sent {} tokens in all, but this one has room for the routes "
                                                 "of {}; give every rank the same max_tokens",
                                                 fault.value, fault.limit)};
+    case Problem::kBrokenLink:
+      return {ErrorCode::kTimeout,
+              fmt::format("the link to rank {} broke{}{}", fault.peer, link_error.empty() ? "" : ": ", link_error)};
+    case Problem::kCorrupt:
+      return {ErrorCode::kMismatch,
+              fmt::format("rank {} sent the number {}, which is out of range", fault.peer, fault.value)};
     case Problem::kFailedBatch:
       break;
   }
@@ -84,8 +92,8 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank) {
 
 }  // namespace
 
-Error describe(const Failure& failure, int reader) {
-  const auto [code, cause] = explain(failure.fault, failure.rank);
+Error describe(const Failure& failure, int reader, std::string_view link_error) {
+  const auto [code, cause] = explain(failure.fault, failure.rank, reader == failure.rank ? link_error : "");
   return {code, fmt::format("{} failed on rank {}{}: {}. This exchange has ended; create a new one",
                             kind_name(static_cast<int64_t>(failure.kind)), failure.rank,
                             reader == failure.rank ? "" : fmt::format(" (this is rank {})", reader), cause)};

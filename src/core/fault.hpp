@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include "expertway/error.hpp"
 
@@ -34,7 +35,7 @@ enum Field : uint8_t {
 enum class Weights : uint8_t { kNone, kWithDispatch, kAtCombine };
 
 /// What a wait was for.
-enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit };
+enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit, kQueue };
 
 enum class Problem : uint8_t {
   kTimeout,        // `detail` is a Phase, and `limit` the deadline in nanoseconds.
@@ -43,6 +44,8 @@ enum class Problem : uint8_t {
   kTooManyRows,    // `detail` is the expert whose slab is full, or -1.
   kTooManyTokens,  // Over all ranks, for the table of routes.
   kFailedBatch,
+  kBrokenLink,
+  kCorrupt,  // `value` came from `peer` over the network, and is out of range.
 };
 
 struct Fault {
@@ -60,7 +63,7 @@ struct Failure {
   CallKind kind;
 };
 
-/// The error that rank `reader` throws.
-Error describe(const Failure& failure, int reader);
+/// The error that rank `reader` throws. `link_error` is what its proxy knows about a broken link.
+Error describe(const Failure& failure, int reader, std::string_view link_error = {});
 
 }  // namespace expertway

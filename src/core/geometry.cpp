@@ -9,8 +9,6 @@
 namespace expertway {
 namespace {
 
-// Deep enough that a credit can ride on the next send's flag.
-constexpr int kDepth = 2 * kLead;
 // Bounds on a segment, whose routes sit in an SM's shared memory.
 constexpr int kSegmentTokens = 64;
 constexpr int kSegmentRoutes = 2048;
@@ -35,7 +33,7 @@ Cut plan_cut(int row_bytes, int parts_log2, int most_piece_bytes, bool has_tail)
 
 Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
   Geometry geometry;
-  geometry.slot_bytes = static_cast<int>(round_up<int64_t>(std::max<int64_t>(demand.slot_bytes, 1), kLineBytes));
+  geometry.slot_bytes = demand.padded_slot_bytes();
   geometry.token_bytes = geometry.slot_bytes * demand.slots_per_token;
   geometry.counts = round_up(demand.ranks * kFieldCount, kLineWords);
   geometry.progress = geometry.counts + round_up(demand.count_words, kLineWords);
@@ -44,16 +42,19 @@ Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
   // A channel needs its progress words, two mailboxes of at least one token, and slots for its lead.
   const int words_per_token = demand.ranks * (demand.topk + 1);
   const int least_words = geometry.progress_stride + 2 * words_per_token;
-  const int64_t tokens = (window.lane_bytes - window.tagged_bytes()) / geometry.token_bytes;
-  const auto channels = static_cast<int>(
-      std::min<int64_t>({demand.budget, tokens / kLead, (window.tagged_words - geometry.progress) / least_words}));
+  const bool crosses = demand.network_tokens > 0;
+  const int least_rounds = crosses ? kRingRounds : kLead;
+  const int64_t tokens = std::min((window.lane_bytes - window.tagged_bytes()) / geometry.token_bytes,
+                                  crosses ? demand.network_tokens : INT64_MAX);
+  const auto channels = static_cast<int>(std::min<int64_t>(
+      {demand.budget, tokens / least_rounds, (window.tagged_words - geometry.progress) / least_words}));
   if (channels < 1) {
     const int64_t tagged = int64_t{geometry.progress + least_words + kLineWords} * 8;
     raise(ErrorCode::kInvalidArgument,
           "the window is too small for rows of {} bytes with topk {} on {} ranks; set window_bytes to {} or more",
           demand.slot_bytes, demand.topk, demand.ranks,
           window_bytes_with(WindowLayout::tagged_bytes_for(demand.ranks),
-                            std::max(int64_t{kLead} * geometry.token_bytes, 3 * tagged)));
+                            std::max(int64_t{least_rounds} * geometry.token_bytes, 3 * tagged)));
   }
   geometry.channels = Divisor::of(channels);
   geometry.whole_tokens = static_cast<int>(std::min<int64_t>(tokens, kMaxTokens) / channels);
@@ -62,10 +63,15 @@ Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
   const int mailbox_tokens = (window.tagged_words - geometry.mailboxes) / (2 * channels * words_per_token);
   const int table_tokens = std::max(1, kSegmentRoutes / (demand.ranks * demand.topk));
   geometry.segment_log2 = floor_log2(std::min({kSegmentTokens, mailbox_tokens, table_tokens}));
-  geometry.mailbox_words = geometry.segment() * words_per_token;
   geometry.chunk_log2 = floor_log2(
-      std::min({demand.round_bytes / geometry.slot_bytes, geometry.segment(), geometry.whole_tokens / kDepth}));
-  geometry.depth = 1 << floor_log2(std::min(kDepth, geometry.whole_tokens >> geometry.chunk_log2));
+      std::min({demand.round_bytes / geometry.slot_bytes, geometry.segment(), geometry.whole_tokens / kRingRounds}));
+  geometry.depth = 1 << floor_log2(std::min(kRingRounds, geometry.whole_tokens >> geometry.chunk_log2));
+  if (crosses) {
+    // A remote token's routes arrive with its row, so each round is planned by itself.
+    geometry.segment_log2 = geometry.chunk_log2;
+    geometry.whole_tokens = std::min(geometry.whole_tokens >> geometry.chunk_log2, kWholeRounds) << geometry.chunk_log2;
+  }
+  geometry.mailbox_words = geometry.segment() * words_per_token;
   return geometry;
 }
 

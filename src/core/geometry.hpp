@@ -11,6 +11,10 @@ namespace expertway {
 
 /// Rounds that a channel sends before it first receives, so that a flag's latency hides behind work.
 inline constexpr int kLead = 2;
+/// Of a ring. Deep enough that a credit can ride on the next send's flag.
+inline constexpr int kRingRounds = 2 * kLead;
+/// Across nodes, the most rounds of a batch that needs no ring. Each takes one of the network's counters.
+inline constexpr int kWholeRounds = 8;
 
 struct Geometry {
   Divisor channels{1, 0};
@@ -60,7 +64,12 @@ struct Demand {
   int count_words;
   int64_t slot_bytes;
   int slots_per_token;
-  int round_bytes;  // The slot bytes per round that suit the device.
+  int round_bytes;             // The slot bytes per round that suit the device.
+  int64_t network_tokens = 0;  // That the network's buffers hold for each link. Zero within a node.
+
+  [[nodiscard]] int padded_slot_bytes() const {
+    return static_cast<int>(round_up<int64_t>(larger<int64_t>(slot_bytes, 1), kLineBytes));
+  }
 };
 
 /// A piece is at most `most_piece_bytes`.

@@ -107,11 +107,19 @@ class ExpertPlan {
 
   /// Lists a segment's jobs. New routes come from the mailbox, and are recorded in the batch.
   EXPERTWAY_SHARED void list_jobs(int number) {
+    list_jobs(
+        number, [&](const Entry& entry, int mail) { return receive_route(entry, mail); },
+        [](const Entry& /*entry*/, std::byte* staged) { return staged; });
+  }
+
+  /// The same with new routes from `route_of(entry, mail)`, and rows from `slot_of(entry, where its home staged it)`.
+  template <class RouteOf, class SlotOf>
+  EXPERTWAY_SHARED void list_jobs(int number, RouteOf route_of, SlotOf slot_of) {
     const Segment segment(team_, call_);
     const int slice = segment.share().slice;
     segment.each_entry(segment.tokens(number), [&](const Entry& entry) {
-      const Route route = call_.replay ? call_.routing.routes[entry.record]
-                                       : receive_route(entry, segment.mail(slice, number, entry.pair));
+      const Route route =
+          call_.replay ? call_.routing.routes[entry.record] : route_of(entry, segment.mail(slice, number, entry.pair));
       if (!call_.replay && segment.share().has_tail) call_.routing.routes[entry.record] = route;
       if (route.count == 0) return;
       team_.scratch(call_.targets)[entry.index] = {call_.out + call_.out_strides.offset(route.row, route.expert),
@@ -119,7 +127,7 @@ class ExpertPlan {
       if (entry.nth > 0) return;
       std::byte* slot = channel_.slots(entry.source) + call_.geometry.slots_offset(slice, entry.token, entry.whole);
       segment.add(call_.arrivals, entry.token,
-                  {slot, entry.index, static_cast<int16_t>(call_.compact() ? 1 : route.count),
+                  {slot_of(entry, slot), entry.index, static_cast<int16_t>(call_.compact() ? 1 : route.count),
                    static_cast<int16_t>(entry.source)});
     });
   }
@@ -144,17 +152,6 @@ class ExpertPlan {
     if (experts() == 0 && !slabs && !only_gaps) visit(Range{0, call_.rows}, 0);
   }
 
- private:
-  [[nodiscard]] EXPERTWAY_SHARED int experts() const { return call_.local_experts; }
-  [[nodiscard]] EXPERTWAY_SHARED int columns() const { return call_.count_columns.value; }
-  [[nodiscard]] EXPERTWAY_SHARED int32_t* bases() const { return team_.scratch(call_.bases); }
-  [[nodiscard]] EXPERTWAY_SHARED int32_t* counts() const { return team_.scratch(call_.counts); }
-  [[nodiscard]] EXPERTWAY_SHARED int32_t* offsets() const { return team_.scratch(call_.offsets); }
-
-  [[nodiscard]] EXPERTWAY_SHARED int64_t aligned(int count) const {
-    return call_.alignment == 1 ? count : round_up<uint32_t>(count, call_.alignment);
-  }
-
   [[nodiscard]] EXPERTWAY_SHARED int first_row(int source, int expert) const {
     if (call_.compact()) return bases()[source * columns() + experts()];
     return bases()[source * columns() + expert] +
@@ -167,6 +164,24 @@ class ExpertPlan {
     Route route = Route::unpack(channel_.take(mail + 1 + entry.nth, entry.source, Phase::kRoutes), count);
     route.row += first_row(entry.source, route.expert);
     return route;
+  }
+
+  /// How many rows begin at `first_row`.
+  [[nodiscard]] EXPERTWAY_SHARED int rows_from(int source, int expert) const {
+    const int column = call_.compact() ? experts() : expert;
+    const int index = source * columns() + column;
+    return (source + 1 < call_.ranks.value ? bases()[index + columns()] : counts()[column]) - bases()[index];
+  }
+
+ private:
+  [[nodiscard]] EXPERTWAY_SHARED int experts() const { return call_.local_experts; }
+  [[nodiscard]] EXPERTWAY_SHARED int columns() const { return call_.count_columns.value; }
+  [[nodiscard]] EXPERTWAY_SHARED int32_t* bases() const { return team_.scratch(call_.bases); }
+  [[nodiscard]] EXPERTWAY_SHARED int32_t* counts() const { return team_.scratch(call_.counts); }
+  [[nodiscard]] EXPERTWAY_SHARED int32_t* offsets() const { return team_.scratch(call_.offsets); }
+
+  [[nodiscard]] EXPERTWAY_SHARED int64_t aligned(int count) const {
+    return call_.alignment == 1 ? count : round_up<uint32_t>(count, call_.alignment);
   }
 
   EXPERTWAY_SHARED void sum_sources(int column) {

@@ -1,6 +1,7 @@
 // The home's half of a dispatch's plan: it numbers its choices, and tells each expert's rank the counts and routes.
 #pragma once
 
+#include "core/order.hpp"
 #include "core/segment.hpp"
 #include "core/tally.hpp"
 
@@ -63,6 +64,33 @@ class HomePlan {
     if (!channel_.await({0, call_.geometry.first_round(number - 2) + 1})) return false;
     post_routes(number);
     return true;
+  }
+
+  /// For each token, each rank gets the number of its experts that were chosen, then those choices.
+  EXPERTWAY_SHARED void post_routes(int number) const {
+    const Range tokens = own_slice().part(number << call_.geometry.segment_log2, call_.geometry.segment());
+    const int topk = call_.topk.value;
+    const int first_mail = Segment(team_, call_).mail(team_.channel(), number, call_.rank);
+    const int token_words = call_.ranks.value * (topk + 1);
+    const Choice* choices = call_.routing.choices + tokens.first * topk;
+    each(team_, tokens.count * topk, [&](int index) {
+      const int token = call_.topk.divide(index);
+      const int column = index - token * topk;
+      const Choice& choice = choices[index];
+      const int nth = count_owner(choices + token * topk, column, choice.owner);
+      if (choice.owner >= 0)
+        channel_.post(choice.owner, first_mail + token * token_words + 1 + nth, choice.pack(column));
+    });
+    each_beside(team_, tokens.count * call_.ranks.value, [&](int index) {
+      const int token = call_.ranks.divide(index);
+      const int peer = index - token * call_.ranks.value;
+      channel_.post(peer, first_mail + token * token_words, count_owner(choices + token * topk, topk, peer));
+    });
+  }
+
+  /// Where `peer` finds one of `home`'s counts.
+  [[nodiscard]] EXPERTWAY_SHARED int count_word(int home, int peer, int column) const {
+    return call_.geometry.counts + home * (call_.ids.placement.count(peer) + 1) + column;
   }
 
  private:
@@ -141,28 +169,6 @@ class HomePlan {
     });
   }
 
-  /// For each token, each rank gets the number of its experts that were chosen, then those choices.
-  EXPERTWAY_SHARED void post_routes(int number) const {
-    const Range tokens = own_slice().part(number << call_.geometry.segment_log2, call_.geometry.segment());
-    const int topk = call_.topk.value;
-    const int first_mail = Segment(team_, call_).mail(team_.channel(), number, call_.rank);
-    const int token_words = call_.ranks.value * (topk + 1);
-    const Choice* choices = call_.routing.choices + tokens.first * topk;
-    each(team_, tokens.count * topk, [&](int index) {
-      const int token = call_.topk.divide(index);
-      const int column = index - token * topk;
-      const Choice& choice = choices[index];
-      const int nth = count_owner(choices + token * topk, column, choice.owner);
-      if (choice.owner >= 0)
-        channel_.post(choice.owner, first_mail + token * token_words + 1 + nth, choice.pack(column));
-    });
-    each_beside(team_, tokens.count * call_.ranks.value, [&](int index) {
-      const int token = call_.ranks.divide(index);
-      const int peer = index - token * call_.ranks.value;
-      channel_.post(peer, first_mail + token * token_words, count_owner(choices + token * topk, topk, peer));
-    });
-  }
-
   EXPERTWAY_SHARED static int count_owner(const Choice* choices, int columns, int owner) {
     constexpr int kInFlight = 8;
     int count = 0;
@@ -181,31 +187,7 @@ class HomePlan {
     const int topk = call_.topk.value;
     Choice* choices = call_.routing.choices + (first_token + index / topk) * topk;
     const int column = index % topk;
-    const int owner = choices[column].owner;
-    RankSet all;
-    RankSet from_here;
-    int chosen = 0;
-    int before = 0;
-    int nth = 0;
-    int last = column;
-    EXPERTWAY_NO_UNROLL
-    for (int other = topk - 1; other >= 0; --other) {
-      const int rank = choices[other].owner;
-      if (rank >= 0) all.insert(rank);
-      if (other == column) from_here = all;
-      chosen += rank >= 0 ? 1 : 0;
-      before += rank >= 0 && other < column ? 1 : 0;
-      nth += rank == owner && other < column ? 1 : 0;
-      last = rank == owner ? larger(last, other) : last;
-    }
-    const auto byte = [](int value) { return static_cast<uint8_t>(value); };
-    choices[column].order = {byte(nth),
-                             byte(last),
-                             byte(all.count_below(larger(owner, 0))),
-                             byte(all.size() - from_here.size()),
-                             byte(before),
-                             byte(all.size()),
-                             byte(chosen)};
+    choices[column].order = order_of(topk, column, [&](int other) { return choices[other].owner; });
   }
 
   Team& team_;

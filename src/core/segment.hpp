@@ -7,10 +7,10 @@
 namespace expertway {
 
 /// When the largest batch has `most` tokens.
-EXPERTWAY_SHARED Share share_of(const RoutedCall& call, int channel, int most) {
+EXPERTWAY_SHARED Share share_of(const RoutedCall& call, int channel, int most, bool splits_rows = true) {
   const Geometry& geometry = call.geometry;
   int parts_log2 = 0;
-  for (int log2 = 1; log2 <= Share::kMostPartsLog2; ++log2)
+  for (int log2 = 1; splits_rows && log2 <= Share::kMostPartsLog2; ++log2)
     parts_log2 += most << log2 <= geometry.channels.value ? 1 : 0;
   const int slice = channel >> parts_log2;
   const int part = channel - (slice << parts_log2);
@@ -56,7 +56,7 @@ class Segment {
     const Geometry& geometry = call_.geometry;
     int most = 0;
     each_lane(team_, call_.ranks.value, [&](int rank) { most = larger(most, starts[rank + 1] - starts[rank]); });
-    const Share share = share_of(call_, team_.channel(), team_.most(most));
+    const Share share = share_of(call_, team_.channel(), team_.most(most), !Team::kCrosses);
     if (team_.lane() == 0) *team_.scratch(call_.share) = share;
     each_lane(team_, call_.ranks.value, [&](int rank) {
       const int batch = starts[rank + 1] - starts[rank];

@@ -6,10 +6,11 @@
 #include <climits>
 #include <new>
 
-#include "core/combine.hpp"
-#include "core/dispatch.hpp"
 #include "cpu/team.hpp"
 #include "cpu/threads.hpp"
+#include "cross/combine.hpp"
+#include "cross/dispatch.hpp"
+#include "memory/node.hpp"
 
 namespace expertway {
 namespace {
@@ -25,9 +26,11 @@ int usable_cores() {
 
 class CpuBackend final : public Backend {
  public:
-  Capabilities connect(const Group& group, size_t window_bytes) override {
-    windows_ = map_host_windows(group, window_bytes);
-    return {.default_channels = std::clamp(usable_cores() / group.size, 1, kMostDefaultThreads),
+  Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) override {
+    within_node(group, nodes, [&](const Group& node) { windows_ = map_host_windows(node, window_bytes); });
+    const std::vector<Place> places = gather_places(group);
+    const auto sharers = std::ranges::count(places, places[group.rank].boot_id, &Place::boot_id);
+    return {.default_channels = std::clamp(usable_cores() / static_cast<int>(sharers), 1, kMostDefaultThreads),
             .max_channels = kMaxChannels,
             .scratch_bytes = INT_MAX,
             .round_bytes = INT_MAX,
@@ -35,6 +38,8 @@ class CpuBackend final : public Backend {
             .streaming_pieces = {kMaxRowBytes, kMaxRowBytes, kMaxRowBytes, cpu::Team::kTailWithRow},
             .decode_pieces = {}};
   }
+
+  std::shared_ptr<net::Gpu> prepare_crossing() override { return nullptr; }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
   [[nodiscard]] Report* report() const override { return report_.get(); }
@@ -47,6 +52,9 @@ class CpuBackend final : public Backend {
   void launch(const DispatchCall& call, Stream /*stream*/) override { run_channels(call, &call); }
   void launch(const CombineCall& call, Stream /*stream*/) override { run_channels(call, &call); }
   void launch(const CountCall& call, Stream /*stream*/) override { run_channels(call, nullptr); }
+  void launch(const Crossed<Call>& call, Stream /*stream*/) override { cross(call); }
+  void launch(const Crossed<DispatchCall>& call, Stream /*stream*/) override { cross(call); }
+  void launch(const Crossed<CombineCall>& call, Stream /*stream*/) override { cross(call); }
 
   void allocate(Tensor& tensor, Stream /*stream*/) override {
     tensor.data = ::operator new(tensor.extent_bytes(), kAlignment);
@@ -57,21 +65,30 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool busy() const override { return false; }
   void synchronize(Stream /*stream*/) override {}
   void read(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void write(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
 
  private:
   struct alignas(kLineBytes) Line {
     std::array<std::byte, kLineBytes> bytes;
   };
 
-  template <class AnyCall>
-  void run_channels(const AnyCall& call, const Call* peers) {
+  template <class Team = cpu::Team, class AnyCall, class... Extra>
+  void run_channels(const AnyCall& call, const Call* peers, const Extra&... extra) {
     const size_t lines = divide_up(call.scratch_bytes, kLineBytes);
     scratch_.resize(std::max(scratch_.size(), lines * call.geometry.channels.value));
     threads_.run(call.geometry.channels.value, [&](int channel) {
-      cpu::Team team(channel, reinterpret_cast<std::byte*>(scratch_.data() + channel * lines), peers);
+      auto* scratch = reinterpret_cast<std::byte*>(scratch_.data() + channel * lines);
+      Team team(extra..., channel, scratch, peers);
       run(team, call);
       cpu::finish_stores();
     });
+  }
+
+  template <class AnyCall>
+  void cross(const Crossed<AnyCall>& call) {
+    run_channels<CrossingTeam<cpu::Team>>(call, &call, call.crossing);
+    // A call that has returned needs nothing more from this process, which may now end in any way.
+    if (call.runs(kReceive) || load_word(&report_->failed) != 0) call.crossing.proxy->drain();
   }
 
   Windows windows_;

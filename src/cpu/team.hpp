@@ -17,6 +17,7 @@ class Team {
   static constexpr int kWarps = 1;
   static constexpr int kLanes = 1;
   static constexpr bool kTailWithRow = true;
+  static constexpr bool kCrosses = false;
 
   /// `call` is null for a launch that involves no peer.
   Team(int channel, std::byte* scratch, const Call* call) : channel_(channel), scratch_(scratch), call_(call) {}

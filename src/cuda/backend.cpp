@@ -8,7 +8,10 @@
 #include "core/collective.hpp"
 #include "core/require.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/proxy_access.hpp"
 #include "memory/cuda_driver.hpp"
+#include "memory/node.hpp"
+#include "net/proxy.hpp"
 
 namespace expertway {
 namespace {
@@ -71,13 +74,9 @@ class CudaBackend final : public Backend {
     handover_ = {event, cudaEventDestroy};
 
     // This also loads the kernels now: loading one later could wait for another that is waiting for a peer.
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-      for (const bool aligned : {true, false}) {
-        prepare(cuda::dispatch_kernel(dtype, aligned));
-        prepare(cuda::combine_kernel(dtype, aligned));
-        prepare(cuda::decode_dispatch_kernel(dtype, aligned));
-        prepare(cuda::decode_combine_kernel(dtype, aligned));
-      }
+    for (const auto kernel :
+         {cuda::dispatch_kernel, cuda::combine_kernel, cuda::decode_dispatch_kernel, cuda::decode_combine_kernel}) {
+      prepare_variants(kernel);
     }
     prepare(cuda::barrier_kernel());
     prepare(cuda::count_kernel());
@@ -98,9 +97,11 @@ class CudaBackend final : public Backend {
     if (before != device_) cudaSetDevice(before);
   }
 
-  Capabilities connect(const Group& group, size_t window_bytes) override {
+  Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) override {
     const OnDevice scope(device_);
-    windows_ = map_cuda_windows(group, device_, window_bytes);
+    within_node(group, nodes, [&](const Group& node) {
+      windows_ = map_cuda_windows(node, device_, window_bytes, node.size < group.size);
+    });
     const auto sharers = std::ranges::count_if(gather(group, properties_.uuid), [&](const cudaUUID_t& other) {
       return std::memcmp(&other, &properties_.uuid, sizeof(other)) == 0;
     });
@@ -113,6 +114,14 @@ class CudaBackend final : public Backend {
             .most_channel_round_bytes = 128 << 10,
             .streaming_pieces = cuda::kStreamingPieces,
             .decode_pieces = cuda::kDecodePieces};
+  }
+
+  std::shared_ptr<net::Gpu> prepare_crossing() override {
+    const OnDevice scope(device_);
+    prepare_variants(cuda::crossing_dispatch_kernel);
+    prepare_variants(cuda::crossing_combine_kernel);
+    prepare(cuda::crossing_barrier_kernel());
+    return cuda::make_proxy_access(device_);
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
@@ -153,6 +162,15 @@ class CudaBackend final : public Backend {
     const OnDevice scope(device_);
     launch_kernel({cuda::count_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
   }
+  void launch(const Crossed<Call>& call, Stream stream) override {
+    cross(cuda::crossing_barrier_kernel(), call, stream);
+  }
+  void launch(const Crossed<DispatchCall>& call, Stream stream) override {
+    cross(cuda::crossing_dispatch_kernel(call.dtype, call.aligned), call, stream);
+  }
+  void launch(const Crossed<CombineCall>& call, Stream stream) override {
+    cross(cuda::crossing_combine_kernel(call.dtype, call.aligned), call, stream);
+  }
 
   void allocate(Tensor& tensor, Stream stream) override {
     const OnDevice scope(device_);
@@ -186,6 +204,12 @@ class CudaBackend final : public Backend {
     synchronize(eager_.stream);
   }
 
+  void write(void* to, const void* from, size_t bytes) override {
+    const OnDevice scope(device_);
+    CudaDriver::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cudaStreamPerThread), "fill the window");
+    CudaDriver::check(cudaStreamSynchronize(cudaStreamPerThread), "fill the window");
+  }
+
  private:
   [[nodiscard]] int scratch_limit() const {
     return static_cast<int>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
@@ -194,6 +218,18 @@ class CudaBackend final : public Backend {
   void prepare(const void* kernel) const {
     CudaDriver::check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, scratch_limit()),
                       "load a kernel");
+  }
+
+  void prepare_variants(const void* (*kernel)(DType, bool)) const {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      for (const bool aligned : {true, false}) prepare(kernel(dtype, aligned));
+    }
+  }
+
+  template <class AnyCall>
+  void cross(const void* kernel, const Crossed<AnyCall>& call, Stream stream) {
+    call.crossing.proxy->wake();
+    launch_in_order({kernel, cuda::kCrossingThreads, call.scratch_bytes}, call, stream);
   }
 
   /// The id of the capture that the stream is in, or zero.

@@ -165,7 +165,7 @@ struct DecodeCombine {
     if (const int index = kThreads - 1 - team.thread(); index < slice.count * topk) {
       const int token = call.topk.divide(index);
       const int first_term = kDecodeRoutes + token * (call.biases + topk);
-      list_choice(channel, call, team.channel(),
+      list_choice(NodePlaces(team, channel, call), call,
                   {slice.first + token, token, index - token * topk, tables().starts[call.rank], true}, tables().terms,
                   first_term, [&](Job job) { tables().jobs[CombineTables::kFirstSum + token] = job; });
     }

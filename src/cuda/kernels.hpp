@@ -9,6 +9,7 @@ namespace expertway::cuda {
 // The most warps with which no aligned kernel spills registers. A spill in a row loop costs a tenth of the speed.
 inline constexpr int kWorkerWarps = 14;
 inline constexpr int kBlockThreads = (kWorkerWarps + 2) * 32;
+inline constexpr int kCrossingThreads = kWorkerWarps * 32;
 
 // Long pieces keep more bytes in flight for each instruction. Short ones give every warp a share of a small batch.
 inline constexpr PieceSizes kStreamingPieces{
@@ -33,5 +34,8 @@ const void* decode_dispatch_kernel(DType dtype, bool aligned);
 const void* decode_combine_kernel(DType dtype, bool aligned);
 const void* barrier_kernel();
 const void* count_kernel();
+const void* crossing_dispatch_kernel(DType dtype, bool aligned);
+const void* crossing_combine_kernel(DType dtype, bool aligned);
+const void* crossing_barrier_kernel();
 
 }  // namespace expertway::cuda

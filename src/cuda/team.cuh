@@ -13,6 +13,7 @@ class Team : public Mover<Element, kAligned, kTeamWarps == kDecodeWarps> {
  public:
   static constexpr int kWarps = kTeamWarps;
   static constexpr int kLanes = kWarpLanes;
+  static constexpr bool kCrosses = false;
   using Mover<Element, kAligned, kTeamWarps == kDecodeWarps>::lane;
 
   __device__ explicit Team(Signals& signals) : signals_(signals) {}

@@ -48,7 +48,13 @@ class CudaDriver {
   EXPERTWAY_DRIVER_CALL(set_access, cuMemSetAccess);
 #undef EXPERTWAY_DRIVER_CALL
 
- private:
+  /// Whether a NIC can reach memory that was allocated for it through these calls.
+  [[nodiscard]] bool reachable_by_nic(int device) const {
+    int supported = 0;
+    device_attribute(&supported, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, device);
+    return supported != 0;
+  }
+
   template <class Function>
   static Function find(const char* symbol) {
     constexpr unsigned kInterfaceVersion = 12000;

@@ -99,7 +99,7 @@ void allocate(Allocation& allocation, const CUmemAllocationProp& properties, siz
   }
   CudaDriver::check(result, properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC
                                 ? "allocate a window for ranks on other hosts, which need multi-node NVLink and an "
-                                  "IMEX channel, as there is no network transport yet"
+                                  "IMEX channel, or else EXPERTWAY_GPU_NETWORK=1"
                                 : "allocate the window");
 }
 
@@ -154,12 +154,13 @@ void zero(std::byte* window, size_t bytes) {
 
 }  // namespace
 
-Windows map_cuda_windows(const Group& group, Device device, size_t bytes) {
+Windows map_cuda_windows(const Group& group, Device device, size_t bytes, bool for_nic) {
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.location.id = device;
   properties.requestedHandleTypes = choose_handle_type(group, device);
+  if (for_nic && driver().reachable_by_nic(device)) properties.allocFlags.gpuDirectRDMACapable = 1;
 
   size_t granularity = 0;
   together(group, [&] {

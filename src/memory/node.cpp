@@ -2,11 +2,13 @@
 
 #include <unistd.h>
 
-#include <cstdlib>
+#include <algorithm>
+#include <cstring>
 #include <fstream>
 #include <string>
 
 #include "core/collective.hpp"
+#include "core/environment.hpp"
 #include "core/require.hpp"
 
 namespace expertway {
@@ -16,8 +18,8 @@ namespace {
 Place this_place() {
   constexpr size_t kLongest = sizeof(Place::Text) - 1;
   Place place;
-  if (const char* variable = std::getenv("EXPERTWAY_NODE")) {
-    const std::string_view node = variable;
+  if (const auto variable = Variable::read("EXPERTWAY_NODE")) {
+    const std::string_view node = variable->value;
     require(node.size() <= kLongest, "EXPERTWAY_NODE has {} characters; the limit is {}", node.size(), kLongest);
     node.copy(place.node.data(), kLongest);
   }
@@ -35,12 +37,70 @@ std::string difference(const Place& a, const Place& b) {
                      b.network_namespace.data());
 }
 
+/// One all-gather of every node at once. Ranks that have no more to gather pass no bytes. Returns whether any had.
+bool gather_by_node(const Group& group, const std::vector<int>& nodes, const void* mine, void* ours, size_t bytes) {
+  const size_t most = std::ranges::max(gather(group, bytes));
+  if (most == 0) return false;
+  std::vector<std::byte> padded(most);
+  std::vector<std::byte> everyones(most * group.size);
+  std::copy_n(static_cast<const std::byte*>(mine), bytes, padded.data());
+  group.all_gather(padded.data(), everyones.data(), most);
+  auto* next = static_cast<std::byte*>(ours);
+  for (int rank = 0; rank < group.size; ++rank) {
+    if (nodes[rank] == nodes[group.rank]) next = std::copy_n(&everyones[rank * most], bytes, next);
+  }
+  return true;
+}
+
 }  // namespace
 
 std::vector<Place> gather_places(const Group& group) {
   Place mine;
   together(group, [&] { mine = this_place(); });
   return gather(group, mine);
+}
+
+std::vector<int> find_nodes(const Group& group, Device device) {
+  const std::vector<Place> places = gather_places(group);
+  bool allowed = true;
+  together(group, [&] {
+    const auto variable = Variable::read("EXPERTWAY_GPU_NETWORK");
+    allowed = device == kCpu || (variable && variable->flag());
+  });
+  std::vector<int> nodes(group.size);
+  // Mapping the windows then says why ranks are apart, unless NVLink joins them after all.
+  if (std::ranges::min(gather<int>(group, allowed ? 1 : 0)) == 0) return nodes;
+  int count = 0;
+  for (int rank = 0; rank < group.size; ++rank) {
+    const Place& place = places[rank];
+    // GPUs on several hosts are one node if the user names it.
+    const bool fabric = device != kCpu && place.node[0] != '\0';
+    const auto first = std::ranges::find_if(places, [&](const Place& other) { return place.same_node(other, fabric); });
+    nodes[rank] = &*first == &place ? count++ : nodes[first - places.begin()];
+  }
+  return nodes;
+}
+
+void within_node(const Group& group, const std::vector<int>& nodes, const std::function<void(const Group&)>& step) {
+  if (std::ranges::max(nodes) == 0) return step(group);
+  const int node = nodes[group.rank];
+  const Group ours{static_cast<int>(std::count(nodes.begin(), nodes.begin() + group.rank, node)),
+                   static_cast<int>(std::ranges::count(nodes, node)),
+                   [&](const void* mine, void* all, size_t bytes) { gather_by_node(group, nodes, mine, all, bytes); }};
+  // Nodes take different numbers of steps, so each stays until the last is done.
+  const auto see_others_out = [&] {
+    while (gather_by_node(group, nodes, nullptr, nullptr, 0)) {
+    }
+  };
+  together(group, [&] {
+    try {
+      step(ours);
+    } catch (const std::exception& error) {
+      see_others_out();
+      raise(ErrorCode::kSystem, "on node {}, counting only its ranks, {}", node, error.what());
+    }
+    see_others_out();
+  });
 }
 
 void require_one_node(const std::vector<Place>& places, bool fabric) {
@@ -51,8 +111,8 @@ void require_one_node(const std::vector<Place>& places, bool fabric) {
 
 void raise_unreachable(int rank, int peer, std::string_view reason) {
   raise(ErrorCode::kSystem,
-        "ranks {} and {} cannot map each other's memory: {}. There is no network transport yet, so all ranks must be "
-        "on one node",
+        "ranks {} and {} cannot map each other's memory: {}. Ranks with different values of EXPERTWAY_NODE use the "
+        "network instead. That has never run on a GPU, so GPU tensors also need EXPERTWAY_GPU_NETWORK=1",
         rank, peer, reason);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <string_view>
 #include <vector>
 
@@ -29,6 +30,12 @@ struct Place {
 
 /// Collective.
 std::vector<Place> gather_places(const Group& group);
+
+/// Collective. Each rank's node, numbered from zero in the order of their first ranks.
+std::vector<int> find_nodes(const Group& group, Device device);
+
+/// Collective. Runs `step` with the ranks of this one's node as a group. If it throws on any rank, all throw.
+void within_node(const Group& group, const std::vector<int>& nodes, const std::function<void(const Group&)>& step);
 
 /// Throws unless all ranks are on one node.
 void require_one_node(const std::vector<Place>& places, bool fabric);

@@ -18,7 +18,7 @@ struct Windows {
 
 // Both are collective, and throw on every rank if they fail on one. On return every rank has mapped every window.
 Windows map_host_windows(const Group& group, size_t bytes);
-/// `device` is current.
-Windows map_cuda_windows(const Group& group, Device device, size_t bytes);
+/// `device` is current. With `for_nic`, a NIC can reach this rank's window if the GPU allows that.
+Windows map_cuda_windows(const Group& group, Device device, size_t bytes, bool for_nic = false);
 
 }  // namespace expertway

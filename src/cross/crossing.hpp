@@ -1,0 +1,108 @@
+// What a launch needs in order to reach other nodes.
+//
+// A window then ends with a Desk and a region, which is all that the network can touch. The region has two lanes. Each
+// holds manifests, then outboxes, then inboxes and stand-in slots. Outboxes never share bytes with the rest, whatever
+// the call, because a rank can finish a call while its writes are still being read.
+#pragma once
+
+#include <cstdint>
+
+#include "core/calls.hpp"
+#include "cross/topology.hpp"
+#include "net/port.hpp"
+
+namespace expertway {
+
+namespace net {
+class Proxy;
+}
+
+/// Rounds of a guest's rows that its relay has slots for.
+inline constexpr int kStandInRounds = 2;
+
+/// A call's header, then in a dispatch the home's count for every expert and rank.
+struct alignas(kLineBytes) Manifest {
+  // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are host functions.
+  uint32_t fields[kFieldCount];
+  uint32_t counts[kMaxExperts + kMaxRanks];
+  // NOLINTEND(*-avoid-c-arrays)
+};
+
+/// The network's counters, of which a rank has a set for each partner.
+struct Counters {
+  static constexpr int kPerLane = 3 + 2 * kWholeRounds;
+  static constexpr int kFinished = 2 * kPerLane;  // The partner's finished calls. Only this one is never reset.
+  static_assert(kFinished < net::kCounters);
+
+  int first;  // Of a lane.
+
+  [[nodiscard]] EXPERTWAY_SHARED int manifest() const { return first; }
+  [[nodiscard]] EXPERTWAY_SHARED int credits(Direction direction) const { return first + 1 + direction; }
+  [[nodiscard]] EXPERTWAY_SHARED int parcels(Direction direction, int place) const {
+    return first + 3 + direction * kWholeRounds + place;
+  }
+};
+
+/// A rank's own state. It is in the window only because that is the device's memory.
+struct Desk {
+  /// How one rank's channels find out which is the last to be done with a parcel. That one sets it back to zero.
+  struct Tallies {
+    uint64_t packed;  // Channels in the upper half, and slots in the lower.
+    uint64_t emptied;
+  };
+
+  Topology topology;
+  net::Tickets tickets;
+  Tallies tallies[2][kMaxRanks][kWholeRounds];  // NOLINT(*-avoid-c-arrays): by direction, link and place.
+};
+
+/// A parcel is one round of one home for one site: an entry for each of the round's tokens, then the slots in use.
+struct ParcelLayout {
+  int64_t outboxes = 0;  // Offsets in a lane of the region.
+  int64_t inboxes = 0;
+  int64_t bytes = 0;
+  int entry_words = 0;
+  int entries_bytes = 0;
+  int slot_bytes = 0;
+  int slots = 0;
+};
+
+struct Crossing {
+  net::Port port;
+  net::Proxy* proxy = nullptr;  // For the host alone.
+  Desk* desk = nullptr;
+  int64_t region = 0;  // In a window.
+  int64_t lane_bytes = 0;
+
+  ParcelLayout parcels[2];  // NOLINT(*-avoid-c-arrays): by direction.
+  int places = 0;           // Parcels that each link has room for.
+  // Combine: where a site's ranks leave their rows for a guest, in its relay's lane.
+  int64_t stand_ins = 0;
+  int stand_in_slots = 0;  // Per token.
+  bool stand_in_per_rank = false;
+  Scratch<int16_t> owners;  // [segment, ranks, topk]
+};
+
+template <class AnyCall>
+struct Crossed : AnyCall {
+  Crossing crossing;
+};
+
+/// The Team of a launch that has peers on other nodes.
+template <class Team>
+class CrossingTeam : public Team {
+ public:
+  static constexpr bool kCrosses = true;
+
+  template <class... Arguments>
+  EXPERTWAY_SHARED explicit CrossingTeam(const Crossing& crossing, Arguments&... arguments)
+      : Team(arguments...), crossing_(crossing) {}
+
+  [[nodiscard]] EXPERTWAY_SHARED const Crossing& crossing() const { return crossing_; }
+  [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return crossing_.desk->topology; }
+
+ private:
+  const Crossing& crossing_;
+};
+
+}  // namespace expertway

@@ -1,0 +1,193 @@
+// One channel's part in what every call across nodes does: lanes, manifests, and meeting the node's other ranks.
+#pragma once
+
+#include "core/channel.hpp"
+#include "cross/crossing.hpp"
+#include "net/proxy.hpp"
+
+namespace expertway {
+
+template <class Team>
+class Gateway {
+ public:
+  EXPERTWAY_SHARED Gateway(Team& team, Channel<Team>& channel, const Call& call)
+      : team_(team), channel_(channel), call_(call) {}
+
+  /// `Channel::open`, which here also waits until every partner has left the lane.
+  EXPERTWAY_SHARED bool open() {
+    if (!channel_.open()) return false;
+    if (!call_.runs(kSend)) return true;
+    const uint64_t started = channel_.opening().started;
+    each(team_, topology().partner_count, [&](int index) {
+      // The partner has read all that it got from this lane, and its node has left its own. Partner: `greet`.
+      await(topology().partners[index], Counters::kFinished, started - smaller<uint64_t>(started, 2),
+            Phase::kEarlierCall);
+    });
+    return channel_.sync();
+  }
+
+  /// Once in every launch, beside `Channel::greet`: frees the lanes of finished calls for the partners.
+  EXPERTWAY_SHARED void greet() {
+    const uint64_t announced = channel_.opening().announced;
+    const uint64_t finished = channel_.opening().started - call_.unfinished;
+    if (team_.channel() != 0 || finished == announced) return;
+    each_beside(team_, topology().partner_count, [&](int index) {
+      const int partner = topology().partners[index];
+      // A finished call has waited for everything that raises its counters.
+      EXPERTWAY_NO_UNROLL
+      for (uint64_t number = call_.first_call + announced; number != call_.first_call + finished; ++number) {
+        uint64_t* counters = port().counter(partner, static_cast<int>(number % 2) * Counters::kPerLane);
+        for (int counter = 0; counter < Counters::kPerLane; ++counter) store_word(counters + counter, 0);
+      }
+      post({.peer = partner, .counter = Counters::kFinished, .amount = static_cast<int>(finished - announced)});
+    });
+  }
+
+  /// By every channel. The first sends each site the header, and `count` numbers that a `sync` has published.
+  EXPERTWAY_SHARED bool send_manifest(uint32_t batch, const int32_t* counts = nullptr, int count = 0) {
+    if (team_.channel() != 0) return true;
+    auto* manifest = reinterpret_cast<Manifest*>(lane(call_.rank));
+    each(team_, kFieldCount, [&](int field) { manifest->fields[field] = channel_.header(field, batch); });
+    each_beside(team_, count, [&](int index) { manifest->counts[index] = counts[index]; });
+    if (!channel_.sync()) return false;
+    each(team_, topology().link_count[kOutward], [&](int site) {
+      const Topology::Link link = topology().links[kOutward][site];
+      post({.peer = link.rank,
+            .counter = counters().manifest(),
+            .from = lane_offset(),
+            .to = lane_offset() + manifest_offset(link.index_there),
+            .bytes = round_up(4 * (kFieldCount + count), net::kWriteUnit)});
+    });
+    return true;
+  }
+
+  /// Before any other wait for a rank of this node. Ends with a `sync`.
+  EXPERTWAY_SHARED bool check_neighbours(uint32_t batch) {
+    if (neighbours_agree_) return true;
+    each(team_, topology().neighbour_count * kFieldCount, [&](int index) {
+      channel_.check_field(topology().neighbours[index / kFieldCount] * kFieldCount + index % kFieldCount, batch,
+                           nullptr);
+    });
+    neighbours_agree_ = channel_.sync();
+    return neighbours_agree_;
+  }
+
+  /// By every channel. The first posts its guests' headers to its site, as those homes would. Ends with a `sync`.
+  EXPERTWAY_SHARED bool forward_headers(uint32_t batch) {
+    // Neighbours come first, so that a missing relay is not taken for a missing guest.
+    if (!check_neighbours(batch)) return false;
+    if (team_.channel() != 0) return true;
+    each(team_, topology().link_count[kHomeward] * kFieldCount, [&](int index) {
+      const int guest = index / kFieldCount;
+      const int field = index % kFieldCount;
+      const int home = topology().links[kHomeward][guest].rank;
+      if (!await(home, counters().manifest(), 1, Phase::kHeader)) return;
+      const uint32_t value = manifest(guest).fields[field];
+      if (field == kTokens && value > kMaxTokens) return refuse(home, value);
+      each_of_site([&](int rank) { channel_.post(rank, home * kFieldCount + field, value); });
+    });
+    return channel_.sync();
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED const Manifest& manifest(int guest) const {
+    return *reinterpret_cast<const Manifest*>(lane(call_.rank) + manifest_offset(guest));
+  }
+
+  /// Calls `visit(rank)` for each rank of this one's site.
+  template <class Visit>
+  EXPERTWAY_SHARED void each_of_site(Visit visit) const {
+    if (!topology().relays) return visit(call_.rank);
+    EXPERTWAY_NO_UNROLL
+    for (int seat = 0; seat < topology().neighbour_count; ++seat) visit(topology().neighbours[seat]);
+  }
+
+  /// Begins with a `sync`, and tells this channel of the node's ranks that it has reached a meeting. The first is 1.
+  EXPERTWAY_SHARED bool arrive(int meeting) {
+    if (!channel_.sync()) return false;
+    const ProgressLine line = channel_.line(team_.channel());
+    each(team_, topology().neighbour_count, [&](int seat) {
+      // Publishes this channel's accesses so far, and the parcels that it has waited for. Partner: `await_meeting`.
+      store_release(line.word(call_, topology().peers[topology().neighbours[seat]].window, call_.rank),
+                    line.tag.seal(meeting));
+    });
+    return true;
+  }
+
+  /// Ends with a `sync`.
+  EXPERTWAY_SHARED bool await_meeting(int meeting) {
+    const ProgressLine line = channel_.line(team_.channel());
+    each(team_, topology().neighbour_count, [&](int seat) {
+      const int peer = topology().neighbours[seat];
+      channel_.wait(Phase::kRows, peer, [&] {
+        // Makes what the peer did before the meeting visible. Partner: `arrive`.
+        const uint64_t value = load_acquire(line.word(call_, call_.rank, peer));
+        return line.tag.matches(value) && (value & Tag::kPayloadMask) >= static_cast<uint64_t>(meeting);
+      });
+    });
+    return channel_.sync();
+  }
+
+  EXPERTWAY_SHARED bool meet(int meeting) { return arrive(meeting) && await_meeting(meeting); }
+
+  // The rest are for one thread.
+
+  /// What it publishes must have been written by this thread, or before a barrier or an acquire that it has passed.
+  EXPERTWAY_SHARED void post(const net::Write& write) {
+    const int ring = (write.peer + write.counter) % net::kRings;
+    const uint64_t ticket = port().claim(ring);
+    bool room = false;
+    channel_.wait(Phase::kQueue, write.peer, [&] { return room = port().has_room(ring, ticket); });
+    if (room) port().publish(ring, ticket, write);
+#ifndef __CUDA_ARCH__
+    team_.crossing().proxy->wake();
+#endif
+  }
+
+  EXPERTWAY_SHARED bool await(int peer, int counter, uint64_t value, Phase phase) {
+    const uint64_t* word = port().counter(peer, counter);
+    // Makes the bytes of the writes that raised it readable. Partner: the proxy's increment.
+    return channel_.wait(phase, peer, [&] { return load_acquire(word) >= value; });
+  }
+
+  /// For a number from the network that no rank would send.
+  EXPERTWAY_SHARED void refuse(int peer, int64_t value) { channel_.fail(Problem::kCorrupt, peer, 0, value, 0); }
+
+  [[nodiscard]] EXPERTWAY_SHARED Counters counters() const { return {lane_number() * Counters::kPerLane}; }
+  /// In the region.
+  [[nodiscard]] EXPERTWAY_SHARED int64_t lane_offset() const { return lane_number() * team_.crossing().lane_bytes; }
+  /// The region's lane in the window that holds `home`'s tokens on this node.
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* lane(int home) const {
+    return reinterpret_cast<std::byte*>(call_.control(topology().peers[home].window)) + team_.crossing().region +
+           lane_offset();
+  }
+
+ private:
+  [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return team_.topology(); }
+  [[nodiscard]] EXPERTWAY_SHARED const net::Port& port() const { return team_.crossing().port; }
+  [[nodiscard]] EXPERTWAY_SHARED int lane_number() const {
+    return channel_.opening().lane_offset == call_.window.lane_offset(0) ? 0 : 1;
+  }
+  /// This rank's own comes first.
+  EXPERTWAY_SHARED static int64_t manifest_offset(int guest) {
+    return static_cast<int64_t>(sizeof(Manifest)) * (1 + guest);
+  }
+
+  Team& team_;
+  Channel<Team>& channel_;
+  const Call& call_;
+  bool neighbours_agree_ = false;
+};
+
+template <class Team>
+EXPERTWAY_SHARED void run(CrossingTeam<Team>& team, const Crossed<Call>& call) {
+  Channel channel(team, call);
+  Gateway gateway(team, channel, call);
+  if (gateway.open()) {
+    channel.greet(0);
+    gateway.greet();
+    if (call.runs(kSend) && gateway.send_manifest(0) && gateway.forward_headers(0)) channel.check_headers(0, nullptr);
+  }
+  channel.close();
+}
+
+}  // namespace expertway

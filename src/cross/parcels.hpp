@@ -1,0 +1,170 @@
+// One channel's part in the parcels of one direction. All of a rank's channels fill a parcel together, and the last
+// one sends it, so that a round is one write for each link however many channels there are.
+#pragma once
+
+#include "cross/gateway.hpp"
+
+namespace expertway {
+
+/// The parcels of one home's batch.
+struct Flow {
+  int rounds;
+  int channels;  // Those with tokens. Each takes part in every round, even if its slice is shorter.
+  bool whole;    // Every round has a place of its own. Otherwise places form a ring, and are freed by credits.
+
+  EXPERTWAY_SHARED static Flow of(const Geometry& geometry, int batch) {
+    const int length = geometry.slice_length(batch);
+    return {geometry.rounds(length), divide_up(batch, larger(length, 1)), geometry.holds(batch)};
+  }
+  [[nodiscard]] EXPERTWAY_SHARED bool includes(int channel, int round) const {
+    return channel < channels && round < rounds;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED int place(int round) const { return whole ? round : round % kRingRounds; }
+};
+
+/// A token is given by its index in the channel's slice, which also says which round it is in.
+template <class Team>
+class Parcels {
+ public:
+  /// `starts` is the running sum of the ranks' tokens. It is read only for other homes' parcels.
+  EXPERTWAY_SHARED Parcels(Team& team, Channel<Team>& channel, const RoutedCall& call, Direction direction,
+                           const int32_t* starts)
+      : team_(team), call_(call), gateway_(team, channel, call), direction_(direction), starts_(starts) {}
+
+  [[nodiscard]] EXPERTWAY_SHARED Flow flow(int home) const {
+    return Flow::of(call_.geometry, home == call_.rank ? call_.tokens : starts_[home + 1] - starts_[home]);
+  }
+
+  // Sending: `await_room`, a `sync`, filling, a `sync`, and `send`.
+
+  EXPERTWAY_SHARED void await_room(int round) {
+    if (round < kRingRounds) return;
+    each_link(direction_, round, [&](int /*link*/, Topology::Link to, const Flow& flow) {
+      // The receivers are done with the place, so the network is done with the outbox. Partner: `release`.
+      if (!flow.whole) gateway_.await(to.rank, counters().credits(direction_), round - kRingRounds + 1, Phase::kCredit);
+    });
+  }
+
+  /// By one thread: takes slots for a token, and says so in its entry. Returns the first.
+  EXPERTWAY_SHARED std::byte* reserve(int link, int token, int slots) const {
+    uint64_t* tally = &tallies(link, place(outgoing_home(link), token)).packed;
+    *outgoing_entry(link, token) = slots > 0 ? static_cast<uint32_t>(fetch_add(tally, slots)) : kAbsent;
+    return slots > 0 ? reserved(link, token, 0) : nullptr;
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* reserved(int link, int token, int nth) const {
+    return slot(outbox(link, token), *outgoing_entry(link, token) + nth);
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED uint32_t* outgoing_entry(int link, int token) const {
+    return entry(outbox(link, token), token);
+  }
+
+  EXPERTWAY_SHARED void send(int round) {
+    each_link(direction_, round, [&](int link, Topology::Link to, const Flow& flow) {
+      const int place = flow.place(round);
+      uint64_t* tally = &tallies(link, place).packed;
+      // Hands this channel's part of the parcel to the last channel, which publishes it all. Partner: the same line.
+      const uint64_t before = fetch_add_ordered(tally, uint64_t{1} << 32U);
+      if (static_cast<int>(before >> 32U) + 1 < flow.channels) return;
+      store_word(tally, 0);
+      gateway_.post({.peer = to.rank,
+                     .counter = counters().parcels(direction_, place),
+                     .from = gateway_.lane_offset() + layout().outboxes + offset(link, place),
+                     .to = gateway_.lane_offset() + layout().inboxes + offset(to.index_there, place),
+                     .bytes = layout().entries_bytes + int64_t{static_cast<uint32_t>(before)} * layout().slot_bytes});
+    });
+  }
+
+  // Receiving: `await`, a `sync` or a meeting, reading, another of those, and `release`.
+
+  EXPERTWAY_SHARED void await(int round, Phase phase) {
+    each_link(opposite(), round, [&](int /*link*/, Topology::Link from, const Flow& flow) {
+      gateway_.await(from.rank, counters().parcels(direction_, flow.place(round)),
+                     flow.whole ? 1 : round / kRingRounds + 1, phase);
+    });
+  }
+
+  /// `peer` is the token's home if the parcel goes outward, and otherwise any rank of the site that it comes from.
+  [[nodiscard]] EXPERTWAY_SHARED const uint32_t* incoming_entry(int peer, int token) const {
+    return entry(inbox(peer, token), token);
+  }
+  [[nodiscard]] EXPERTWAY_SHARED bool holds(int peer, int token) const {
+    return *incoming_entry(peer, token) != kAbsent;
+  }
+
+  /// The token's `nth` slot. If it has none the channel fails, and the address is only safe.
+  EXPERTWAY_SHARED std::byte* find(int peer, int token, int nth) {
+    const int64_t number = int64_t{*incoming_entry(peer, token)} + nth;
+    if (number >= layout().slots) gateway_.refuse(peer, number);
+    return slot(inbox(peer, token), number < layout().slots ? number : 0);
+  }
+
+  /// Gives a credit only if the sender will wait for it, so that none is on its way when the call has finished.
+  EXPERTWAY_SHARED void release(int round) {
+    each_link(opposite(), round + kRingRounds, [&](int link, Topology::Link from, const Flow& flow) {
+      if (flow.whole) return;
+      uint64_t* tally = &tallies(link, flow.place(round)).emptied;
+      // Hands the end of this channel's reading to the last channel, which publishes it. Partner: the same line.
+      if (static_cast<int>(fetch_add_ordered(tally, 1)) + 1 < flow.channels) return;
+      store_word(tally, 0);
+      gateway_.post({.peer = from.rank, .counter = counters().credits(direction_)});
+    });
+  }
+
+ private:
+  static constexpr uint32_t kAbsent = UINT32_MAX;
+
+  [[nodiscard]] EXPERTWAY_SHARED const ParcelLayout& layout() const { return team_.crossing().parcels[direction_]; }
+  [[nodiscard]] EXPERTWAY_SHARED Counters counters() const { return gateway_.counters(); }
+  [[nodiscard]] EXPERTWAY_SHARED Direction opposite() const { return direction_ == kOutward ? kHomeward : kOutward; }
+  [[nodiscard]] EXPERTWAY_SHARED Desk::Tallies& tallies(int link, int place) const {
+    return team_.crossing().desk->tallies[direction_][link][place];
+  }
+
+  /// Whose tokens a link carries, either way.
+  [[nodiscard]] EXPERTWAY_SHARED int home_of(Direction list, int link) const {
+    return list == kOutward ? call_.rank : team_.topology().links[kHomeward][link].rank;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED int outgoing_home(int link) const { return home_of(direction_, link); }
+
+  /// Spreads `visit(number, link, flow)` over the team, for the links on which this channel has a part in `round`.
+  template <class Visit>
+  EXPERTWAY_SHARED void each_link(Direction list, int round, Visit visit) const {
+    each(team_, team_.topology().link_count[list], [&](int link) {
+      const Flow carried = flow(home_of(list, link));
+      if (carried.includes(team_.channel(), round)) visit(link, team_.topology().links[list][link], carried);
+    });
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED int place(int home, int token) const {
+    return flow(home).place(token >> call_.geometry.chunk_log2);
+  }
+  [[nodiscard]] EXPERTWAY_SHARED int64_t offset(int link, int place) const {
+    return (link * team_.crossing().places + place) * layout().bytes;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* outbox(int link, int token) const {
+    return gateway_.lane(call_.rank) + layout().outboxes + offset(link, place(outgoing_home(link), token));
+  }
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* inbox(int peer, int token) const {
+    const Topology::Peer from = team_.topology().peers[peer];
+    const int home = direction_ == kOutward ? peer : call_.rank;
+    return gateway_.lane(home) + layout().inboxes +
+           offset(direction_ == kOutward ? from.guest : from.site, place(home, token));
+  }
+  [[nodiscard]] EXPERTWAY_SHARED uint32_t* entry(std::byte* parcel, int token) const {
+    const int index = (team_.channel() << call_.geometry.chunk_log2) + (token & (call_.geometry.chunk() - 1));
+    return reinterpret_cast<uint32_t*>(parcel) + int64_t{index} * layout().entry_words;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* slot(std::byte* parcel, int64_t number) const {
+    return parcel + layout().entries_bytes + number * layout().slot_bytes;
+  }
+
+  Team& team_;
+  const RoutedCall& call_;
+  Gateway<Team> gateway_;
+  Direction direction_;
+  const int32_t* starts_;
+};
+
+}  // namespace expertway

@@ -1,0 +1,26 @@
+// The kernel of a call across nodes. Its channels meet at barriers, so it has no warps that only carry flags.
+#pragma once
+
+#include "cross/crossing.hpp"
+#include "cuda/team.cuh"
+
+namespace expertway::cuda {
+
+template <class AnyCall, class Element, bool kAligned>
+__global__ __launch_bounds__(kCrossingThreads, 1) void run_crossing(const __grid_constant__ Crossed<AnyCall> call) {
+  __shared__ Signals signals;
+  signals.reset();
+  __syncthreads();
+  await_earlier_kernel();
+  CrossingTeam<Team<Element, kAligned, kWorkerWarps>> team(call.crossing, signals);
+  run(team, call);
+}
+
+template <class AnyCall>
+const void* pick_crossing_kernel(DType dtype, bool aligned) {
+  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
+    return run_crossing<AnyCall, Element, kAligned>;
+  });
+}
+
+}  // namespace expertway::cuda
