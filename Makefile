@@ -15,6 +15,7 @@ CMAKE_ARGS ?=
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 export CMAKE_ARGS
+export TEST_BUILD := $(abspath $(BUILD)/main)
 
 ifdef OFFLINE
 python := $(PYTHON)

@@ -2,10 +2,12 @@
 
 Each rank has one thread, sizes are exact and the experts are the identity. Both sides reuse their buffers, and their
 samples alternate so that both meet the same machine load. Times are milliseconds: slowest rank, median.
+With --nodes, the ranks are divided among that many nodes, between which Expertway uses loopback tcp as gloo does.
 """
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -21,7 +23,8 @@ from workload import Case, make_inputs, require_close
 TOKENS_PER_SAMPLE = 2048
 
 
-def measure(rank: Rank, case: Case) -> dict[str, list[float]]:
+def measure(rank: Rank, case: Case, nodes: int) -> dict[str, list[float]]:
+    os.environ.update(EXPERTWAY_NODE=str(rank.rank * nodes // rank.size), EXPERTWAY_PROVIDER="tcp")
     x, ids, weights = make_inputs(rank, case)
     weights = weights * torch.linspace(1, 2, case.tokens)[:, None]  # Sums other than 1, for the check to see.
     baseline = GlooBaseline(rank, case)
@@ -52,17 +55,18 @@ def main() -> None:
     defaults = {"ranks": 2, "hidden": Case.hidden, "experts": Case.experts, "topk": Case.topk}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--nodes", type=int, default=1, help="default: 1")
     parser.add_argument("--json", action="store_true", help="print one JSON object per case")
     args = parser.parse_args()
     shape = {name: getattr(args, name) for name in defaults}
-    for name, value in {**shape, "tokens": min(args.tokens)}.items():
+    for name, value in {**shape, "tokens": min(args.tokens), "nodes": args.nodes}.items():
         if value < 1:
             parser.error(f"--{name} is {value}; expected at least 1")
     if args.experts % args.ranks:
         parser.error(f"the baseline needs --experts ({args.experts}) to be a multiple of --ranks ({args.ranks})")
     with LocalRanks(args.ranks) as ranks:
         for tokens in args.tokens:
-            samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape))
+            samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape), args.nodes)
             times = {name: round(median_of_slowest([each[name] for each in samples]), 3) for name in samples[0]}
             ours, theirs, chunked = times.values()
             if args.json:

@@ -7,6 +7,8 @@ import torch
 
 import expertway
 from expertway import InvalidArgumentError
+from support import cluster
+from support.cluster import ONE_NODE
 from support.pool import SMALLEST_WINDOW, new_exchange, shared_exchange
 from support.thread_group import thread_groups
 from support.trial import Trial, run_trips, verify_all
@@ -162,11 +164,15 @@ def test_a_third_call_in_flight(pool):
 def send_a_huge_row(rank):
     config = {"window_bytes": SMALLEST_WINDOW[rank.device.type]}
     huge = Trip(tokens=3, hidden=1 << 19, topk=1)
-    with pytest.raises(InvalidArgumentError, match=r"window_bytes to \d+") as caught:
-        Trial(rank, huge).dispatch(shared_exchange(rank, **config))
-    run_trips(rank, Trip(), **config)
-    with new_exchange(rank, window_bytes=int(re.search(r"window_bytes to (\d+)", str(caught.value))[1])) as larger:
-        run_trips(rank, huge, exchange=larger)
+    # Across nodes there is a second size, which is checked first.
+    larger = dict(config)
+    for name in ["network_bytes"] * (cluster.current() != ONE_NODE) + ["window_bytes"]:
+        with pytest.raises(InvalidArgumentError, match=rf"{name} to \d+") as caught:
+            Trial(rank, huge).dispatch(shared_exchange(rank, **larger))
+        run_trips(rank, Trip(), **larger)
+        larger[name] = int(re.search(rf"{name} to (\d+)", str(caught.value))[1])
+    with new_exchange(rank, **larger) as exchange:
+        run_trips(rank, huge, exchange=exchange)
 
 
 def test_a_window_too_small_for_one_token_names_a_size_that_works(pool):

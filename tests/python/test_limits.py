@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.cluster import ONE_NODE, Cluster
 from support.compare import assert_same
 from support.pool import DEADLINE, SMALLEST_WINDOW, TIMEOUT, new_exchange, shared_exchange
 from support.thread_group import thread_groups
@@ -48,8 +49,9 @@ def meet_the_same_tags_again(rank):
     verify_all(exchange, old, new)
 
 
-def test_old_words_are_not_taken_for_new_ones(pool):
-    pool.run(2, meet_the_same_tags_again)
+@pytest.mark.parametrize("where", [ONE_NODE, Cluster(2)], ids=["one node", "two nodes"])
+def test_old_words_are_not_taken_for_new_ones(node_pool, where):
+    node_pool.across(where).run(2, meet_the_same_tags_again, deadline=4 * DEADLINE)
 
 
 HUGE_TOKENS, HUGE_HIDDEN = 150_000, 7168

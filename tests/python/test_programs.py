@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from support.cluster import needs_network
+
 ROOT = Path(__file__).parents[2]
 RANK_PROGRAM = Path(__file__).with_name("rank_program.py")
 SMALL = ["--tokens", "9", "--hidden", "128", "--experts", "8", "--topk", "2"]
@@ -61,6 +63,8 @@ def test_the_round_trip_benchmark_checks_every_mode():
     ]
 
 
-def test_the_cpu_benchmark_checks_both_sides():
-    row = json.loads(output_of(sys.executable, ROOT / "benchmarks/cpu_round_trip.py", "--json", *SMALL, "--tokens=700"))
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=needs_network)])
+def test_the_cpu_benchmark_checks_both_sides(nodes):
+    arguments = ["--json", *SMALL, "--tokens=700", f"--nodes={nodes}"]
+    row = json.loads(output_of(sys.executable, ROOT / "benchmarks/cpu_round_trip.py", *arguments))
     assert row["ratio"] == row["gloo_ms"] / row["expertway_ms"]

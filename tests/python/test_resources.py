@@ -39,7 +39,8 @@ def count_bytes(rank, trip):
         if peer != rank.rank:
             moved, expected = (new[0] - old[0], new[1] - old[1]), expected_bytes(trial, peer)
             assert moved == expected, f"dispatch and combine moved {moved} bytes with rank {peer}; expected {expected}"
-            assert new.routing_bytes > old.routing_bytes, f"no routing was counted for rank {peer}"
+            near = exchange.nodes[peer] == exchange.nodes[rank.rank]
+            assert (new.routing_bytes > old.routing_bytes) == near, f"the routing for rank {peer} was miscounted"
 
 
 COUNTED = {
@@ -79,10 +80,10 @@ def stream_a_production_batch(rank):
     return exchange.window_bytes, mapped
 
 
-def test_the_default_window_is_small_and_does_not_grow(pool):
-    for window_bytes, mapped in pool.run(2, stream_a_production_batch):
+def test_the_default_window_is_small_and_does_not_grow(node_pool):
+    for window_bytes, mapped in node_pool.run(2, stream_a_production_batch):
         assert window_bytes == expertway.DEFAULT_WINDOW_BYTES <= WINDOW_LIMIT < 4608 * 7168 * 2
-        if pool.device_type == "cpu":
+        if node_pool.device_type == "cpu":
             assert 2 * window_bytes <= mapped <= 2 * WINDOW_LIMIT
 
 

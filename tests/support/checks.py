@@ -2,7 +2,7 @@
 
 import torch
 
-from support import reference
+from support import cluster, reference
 from support.compare import assert_same, bits
 from support.memory import patterned
 
@@ -98,7 +98,8 @@ def check_combined(trial):
     owner = data.owner[mine]
     weights = data.weights[mine] if trip.weights in ("early", "late") and not compact else None
     biases = [bias[mine] for bias in data.biases]
-    expected = reference.combine(data.result(token, column), owner, weights, trip.sum, biases, compact)
+    sites = cluster.current().sites(trial.rank.size)
+    expected = reference.combine(data.result(token, column), owner, weights, trip.sum, biases, compact, sites)
     assert_same("combined", trial.out, expected)
     if trip.guarded:
         assert_same("the given `out`", trial.outputs["out"], expected)

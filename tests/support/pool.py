@@ -2,9 +2,14 @@
 
 import functools
 from contextlib import suppress
+from typing import NamedTuple
+
+import pytest
 
 import expertway
 from expertway.launch import LocalRanks, RankError
+from support import cluster
+from support.cluster import MOCK_FABRIC, ONE_NODE, Cluster
 
 RANKS = 8
 TIMEOUT = 5.0  # For exchanges: short, so that a broken kernel fails fast.
@@ -29,7 +34,14 @@ def _forget_exchanges(_rank):
     shared_exchange.cache_clear()
 
 
-class Pool:
+def _run_in(rank, where, function, /, *args, **kwargs):
+    if where != cluster.current():
+        _forget_exchanges(rank)
+    where.enter(rank.rank, rank.size)
+    return function(rank, *args, **kwargs)
+
+
+class Processes:
     """Starts its processes on first use, and again after a test has broken them."""
 
     def __init__(self, device_type):
@@ -37,7 +49,6 @@ class Pool:
         self._ranks = None
 
     def run(self, ranks, function, /, *args, deadline=DEADLINE, **kwargs):
-        """Calls a module-level `function(Rank, *args, **kwargs)` on `ranks` processes and returns their results."""
         __tracebackhide__ = True
         if self._ranks is None or self._ranks.closed:
             self._ranks = LocalRanks(RANKS, self.device_type, grace=TIMEOUT + 1, preload=["pytest", "hypothesis"])
@@ -57,3 +68,27 @@ class Pool:
     def close(self):
         if self._ranks is not None:
             self._ranks.close()
+
+
+class Pool(NamedTuple):
+    processes: Processes
+    cluster: Cluster = ONE_NODE
+
+    @property
+    def device_type(self):
+        return self.processes.device_type
+
+    def across(self, where):
+        """The same processes as another cluster."""
+        if where != ONE_NODE and not expertway.built_with_network():
+            pytest.skip("Expertway was built without the network transport")
+        if where.link != "tcp" and not MOCK_FABRIC.exists():
+            pytest.skip(f"{MOCK_FABRIC} has not been built")
+        return Pool(self.processes, where)
+
+    def run(self, ranks, function, /, *args, **kwargs):
+        """Calls a module-level `function(Rank, *args, **kwargs)` on `ranks` processes and returns their results."""
+        __tracebackhide__ = True
+        if ranks == 1 and self.cluster != ONE_NODE:
+            pytest.skip("one rank cannot be on several nodes")
+        return self.processes.run(ranks, _run_in, self.cluster, function, *args, **kwargs)

@@ -101,14 +101,17 @@ def fma(a, b, c):
     return total.float()
 
 
-def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_rank=False):
+def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_rank=False, sites=None):
     """One home's output.
 
     `rows` is [tokens, topk, hidden], the result for each choice, and `owner` is [tokens, topk] from `owners`.
     `one_row_per_rank` is for the compact layout, where a rank's row counts once however many columns name it.
+    `sites` gives for each rank the lowest of those whose sums a relay adds up.
     """
     tokens, topk, hidden = rows.shape
     every_column = torch.arange(topk)
+    if one_row_per_rank and order == "at_home":
+        order = "by_column"
 
     def add(total, chosen):
         if one_row_per_rank:
@@ -119,17 +122,29 @@ def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_ran
             total[live] = total[live] + row if weights is None else fma(row, weights[live, column, None], total[live])
         return total
 
-    def add_partial(total, chosen):
-        # A sum that starts from +0 is never -0, so the zeros of the tokens that were not chosen change nothing.
-        return total + add(torch.zeros(tokens, hidden), chosen).to(rows.dtype).float()
+    def add_partials(total, among, group, partial):
+        """Adds `partial(chosen)`, rounded, for each group of the columns `among`."""
+        turn = torch.where(among, {"by_rank": group, "by_column": last_column_of(group)}[order], -1)
+        for now in turn[turn >= 0].unique().tolist():
+            # A sum that starts from +0 is never -0, so the zeros of the tokens that were not chosen change nothing.
+            total = total + partial(turn == now).to(rows.dtype).float()
+        return total
 
-    last_column = ((owner[:, :, None] == owner[:, None, :]) * every_column).amax(-1)
+    def rank_sum(chosen):
+        return add(torch.zeros(tokens, hidden), chosen)
+
+    def site_sum(chosen):
+        return add_partials(torch.zeros(tokens, hidden), chosen, owner, rank_sum)
+
+    def last_column_of(group):
+        return ((group[:, :, None] == group[:, None, :]) * every_column).amax(-1)
+
+    last_column = last_column_of(owner)
     total = torch.zeros(tokens, hidden)
     for term in bias:
         total = total + term.float()
     if order == "at_home":
         return add(total, owner >= 0).to(rows.dtype)
-    turn = torch.where(owner >= 0, {"by_rank": owner, "by_column": last_column}[order], -1)
-    for now in turn[turn >= 0].unique().tolist():
-        total = add_partial(total, turn == now)
-    return total.to(rows.dtype)
+    if sites is None or sites == list(range(len(sites))):
+        return add_partials(total, owner >= 0, owner, rank_sum).to(rows.dtype)
+    return add_partials(total, owner >= 0, torch.tensor([*sites, -1])[owner], site_sum).to(rows.dtype)
