@@ -2,109 +2,25 @@
 #include <gtest/gtest.h>
 
 #include <array>
-#include <cstdlib>
 #include <future>
 #include <random>
-#include <set>
 #include <string>
 
-#include "fake_gpu.hpp"
-#include "mock_fabric.hpp"
-#include "support/net_link.hpp"
-#include "support/ranks.hpp"
+#include "over_mock.hpp"
 
 namespace expertway::test {
 namespace {
 
-using mock_fabric::FakeGpu;
 using mock_fabric::Stage;
 using namespace std::chrono_literals;
 
 constexpr uint64_t kMarker = 0xfeed'face'cafe'f00d;
-constexpr int64_t kInbox = Link::kBytes / 2;  // Sources lie below it, and targets above.
-constexpr int64_t kSplitBytes = 200 << 10;    // Enough to be split among three NICs, and too much for cxi.
+constexpr int64_t kSplitBytes = 200 << 10;  // Enough to be split among three NICs, and too much for cxi.
 /// For a proxy to show a fault while something is held. A correct one passes however long this is.
 constexpr auto kChance = 5ms;
 
-struct Provider {
-  const char* setting;
-  const char* name;
-  const char* unequal_nics;  // Three, two and one.
-};
-
-constexpr Provider kVerbs{"verbs", "verbs;ofi_rxm", "0:mlx5_0,0:mlx5_1,0:mlx5_2,1:mlx5_1,1:mlx5_2,2:mlx5_0"};
-constexpr Provider kEfa{"efa", "efa", "0:rdmap0s0,0:rdmap1s0,0:rdmap2s0,1:rdmap1s0,1:rdmap2s0,2:rdmap0s0"};
-constexpr Provider kCxi{"cxi", "cxi", "0:cxi0,0:cxi1,0:cxi2,1:cxi1,1:cxi2,2:cxi0"};
-
-/// Where the region is, and how the NIC reaches it.
-struct Placement {
-  const char* name;
-  const char* nic_reach;
-  std::optional<net::Visibility> visibility;
-  bool staged = false;
-};
-
-constexpr Placement kHost{"host", "none"};
-constexpr Placement kDirect{"direct", "direct", net::Visibility::kAtOnce};
-constexpr Placement kFlushed{"flushed", "flush", net::Visibility::kAfterFlush};
-constexpr Placement kStaged{"staged", "flush", net::Visibility::kNever, true};
-
-class Rank : public Link {
- public:
-  Rank(const Group& group, const Placement& placement, uint64_t first_ticket = 0)
-      : Rank(group, placement.visibility ? std::make_shared<FakeGpu>(*placement.visibility) : nullptr, first_ticket) {
-    EXPECT_EQ(proxy->transport().staged, placement.staged) << proxy->transport().reason;
-  }
-
-  /// The bytes at zero go to the peer's inbox.
-  void post_to(int peer, int ring, int64_t bytes) const {
-    post(ring, {.peer = peer, .counter = ring, .to = kInbox, .bytes = bytes});
-  }
-
-  const std::shared_ptr<FakeGpu> gpu;
-
- private:
-  Rank(const Group& group, const std::shared_ptr<FakeGpu>& fake, uint64_t first_ticket)
-      : Link(group, {.gpu = fake, .first_ticket = first_ticket}), gpu(fake) {
-    if (gpu) gpu->set_memory(std::as_bytes(words(0, kBytes)));
-    meet(group);
-  }
-};
-
-class MockFabric : public testing::Test {
+class MockFabric : public OverMock {
  protected:
-  MockFabric() { set("EXPERTWAY_LIBFABRIC", MOCK_FABRIC_PATH); }
-  ~MockFabric() override {
-    release();
-    sender.reset();
-    receiver.reset();
-    EXPECT_EQ(mock_fabric_broken_rules(), broken_before_);
-    for (const char* name : variables_) unsetenv(name);
-  }
-
-  void set(const char* name, const std::string& value) {
-    variables_.insert(name);
-    setenv(name, value.c_str(), 1);
-  }
-
-  void choose(const Provider& provider, const Placement& placement) {
-    set("MOCK_FABRIC", provider.setting);
-    set("MOCK_FABRIC_GPU", placement.nic_reach);
-  }
-
-  void use_unequal_nics(const Provider& provider) {
-    set("MOCK_FABRIC_NICS", "3");
-    set("EXPERTWAY_NIC_MAP", provider.unequal_nics);
-  }
-
-  /// Makes two ranks that the test's own thread drives.
-  void connect_pair(const Placement& placement, uint64_t first_ticket = 0) {
-    run_ranks(Launch::kThreads, 2, [&](const Group& group) {
-      (group.rank == 0 ? sender : receiver) = std::make_unique<Rank>(group, placement, first_ticket);
-    });
-    if (!sender || !receiver) throw std::runtime_error("the ranks did not connect");
-  }
-
   /// Posts new bytes, and arranges for the word at `offset` to be stopped on its way.
   void post_held(Stage stage, int ring, int64_t bytes, int64_t offset) {
     sender->fill(0, bytes, ++fills_);
@@ -113,8 +29,6 @@ class MockFabric : public testing::Test {
     mock_fabric_hold(stage, kMarker);
     sender->post_to(1, ring, bytes);
   }
-
-  static void release() { mock_fabric_hold(Stage::kSource, 0); }
 
   void expect_arrival(int ring, uint64_t count) const {
     receiver->await_count(0, ring, count);
@@ -136,15 +50,16 @@ class MockFabric : public testing::Test {
     }
   }
 
-  /// The counter must not rise while `gpu` is stalled.
+  /// The counter must not rise while `gpu` is paused.
   void expect_counter_to_wait_for(FakeGpu& gpu, uint64_t count) const {
     sender->fill(0, kSplitBytes, count);
-    gpu.stall(true);
+    const int started = gpu.work_started();
+    gpu.late.paused = true;
     sender->post_to(1, 0, kSplitBytes);
-    await([&] { return gpu.holding() || receiver->count(0, 0) > count; });
+    await([&] { return gpu.work_started() > started || receiver->count(0, 0) > count; });
     std::this_thread::sleep_for(kChance);
     EXPECT_EQ(receiver->count(0, 0), count) << "the counter rose before the GPU had the bytes";
-    gpu.stall(false);
+    gpu.late.paused = false;
     receiver->await_count(0, 0, count + 1);
     EXPECT_TRUE(receiver->holds(kInbox, kSplitBytes, count));
   }
@@ -172,12 +87,7 @@ class MockFabric : public testing::Test {
     }
   }
 
-  std::unique_ptr<Rank> sender;
-  std::unique_ptr<Rank> receiver;
-
  private:
-  uint64_t broken_before_ = mock_fabric_broken_rules();
-  std::set<const char*> variables_;
   uint64_t fills_ = 0;
   std::vector<uint64_t> sent_;
 };

@@ -6,3 +6,4 @@ target_compile_options(mock_fabric PRIVATE -Wno-missing-field-initializers)
 # Its calls of its own functions must not reach a real libfabric that is in the same process.
 target_link_options(mock_fabric PRIVATE LINKER:-Bsymbolic)
 expertway_internal(mock_fabric)
+target_compile_definitions(mock_fabric INTERFACE MOCK_FABRIC_PATH="$<TARGET_FILE:mock_fabric>")
