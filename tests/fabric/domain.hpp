@@ -51,10 +51,13 @@ class Domain : public Object<Domain, fid_domain, FI_CLASS_DOMAIN> {
 template <class Self, class Handle, size_t kClass>
 class DomainObject : public Object<Self, Handle, kClass> {
  public:
-  DomainObject(Domain& owner, void* context) : Object<Self, Handle, kClass>(context), domain(owner) {}
-  std::unique_lock<std::mutex> enter() { return domain->lock(); }
+  std::unique_lock<std::mutex> enter() override { return domain->lock(); }
 
   const Use<Domain> domain;
+
+ private:
+  friend Self;
+  DomainObject(Domain& owner, void* context) : Object<Self, Handle, kClass>(context), domain(owner) {}
 };
 
 /// Makes a member function of a `DomainObject` fit libfabric's tables.
@@ -92,10 +95,10 @@ class Region : public DomainObject<Region, fid_mr, FI_CLASS_MR> {
  public:
   static constexpr auto kWhat = "a memory region";
   Region(Domain& owner, const fi_mr_attr& attributes, uint64_t flags);
-  ~Region();
+  ~Region() override;
 
-  int bind(fid_t endpoint, uint64_t flags);
-  int control(int command, void* argument);
+  int bind(fid_t endpoint, uint64_t flags) override;
+  int control(int command, void* argument) override;
 
   [[nodiscard]] bool allows(const Endpoint& endpoint, uint64_t access) const;
   /// Null unless the whole range, as a peer would name it, is inside.
@@ -117,7 +120,7 @@ class CompletionQueue : public DomainObject<CompletionQueue, fid_cq, FI_CLASS_CQ
   static constexpr auto kWhat = "a completion queue";
   CompletionQueue(Domain& owner, const fi_cq_attr& attributes, void* context);
 
-  int control(int command, void* argument);
+  int control(int command, void* argument) override;
   int try_wait();
   void attach(Endpoint& endpoint);
   void detach(Endpoint& endpoint) { std::erase(endpoints_, &endpoint); }

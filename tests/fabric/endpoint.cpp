@@ -32,6 +32,7 @@ Endpoint::Endpoint(Domain& owner, const fi_info& info, void* context)
       caps_(info.caps),
       orders_(info.tx_attr->msg_order & info.rx_attr->msg_order & owner.provider.orders),
       context_bytes_(context_bytes(info.mode | owner.provider.mode)),
+      most_operations_(info.tx_attr->size),
       most_receives_(info.rx_attr->size),
       packet_(sizeof(Header) + kLargestPiece) {
   static fi_ops_ep operations{
@@ -169,10 +170,12 @@ ssize_t Endpoint::post(const fi_msg& message, const fi_rma_iov* target, uint64_t
     link_to_[name] = &add_link(connect_to(name), true);
     return -FI_EAGAIN;
   }
-  if (operations_.size() >= provider.depth) return -FI_EAGAIN;
+  // A connection has a shorter queue of its own, so a caller that keeps to the endpoint's size is refused too.
+  Link& link = *link_to_[name];
+  const size_t on_link = std::ranges::count(operations_ | std::views::values, &link, &Operation::link);
+  if (operations_.size() >= most_operations_ || on_link >= provider.depth / 4) return -FI_EAGAIN;
 
   const uint64_t number = ++operations_begun_;
-  Link& link = *link_to_[name];
   operations_.emplace(number, begin(transmit_, message.context, kind, flags)).first->second.link = &link;
   const Header header{.initiator = name_,
                       .operation = number,

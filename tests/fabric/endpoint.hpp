@@ -22,10 +22,10 @@ class Endpoint : public DomainObject<Endpoint, fid_ep, FI_CLASS_EP> {
  public:
   static constexpr auto kWhat = "an endpoint";
   Endpoint(Domain& owner, const fi_info& info, void* context);
-  ~Endpoint();
+  ~Endpoint() override;
 
-  int bind(fid_t other, uint64_t flags);
-  int control(int command, void* argument);
+  int bind(fid_t other, uint64_t flags) override;
+  int control(int command, void* argument) override;
   [[nodiscard]] bool enabled() const { return static_cast<bool>(listener_); }
 
   void progress();
@@ -94,6 +94,7 @@ class Endpoint : public DomainObject<Endpoint, fid_ep, FI_CLASS_EP> {
   const uint64_t caps_;
   const uint64_t orders_;
   const size_t context_bytes_;  // Of the caller's, which belong to the provider while an operation lasts.
+  const size_t most_operations_;
   const size_t most_receives_;
   Use<AddressVector> addresses_;
   Side transmit_;

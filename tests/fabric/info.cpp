@@ -67,9 +67,8 @@ fi_info* describe(const Provider& provider, const std::string& nic, const fi_inf
   tx.mode = rx.mode = info->mode;
   tx.iov_limit = tx.rma_iov_limit = rx.iov_limit = 1;
   tx.inject_size = provider.inject_bytes;
-  // More than `depth`, as a real queue also fills with the provider's own traffic.
-  tx.size = std::max(tx.size, 2 * provider.depth);
-  rx.size = std::max(rx.size, 2 * provider.depth);
+  tx.size = std::max(tx.size, provider.depth);
+  rx.size = std::max(rx.size, provider.depth);
 
   fi_domain_attr& domain = *info->domain_attr;
   domain.mr_mode = needed_mr_mode(provider, hints) | (domain.mr_mode & provider.optional_mr_mode);

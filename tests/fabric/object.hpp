@@ -14,6 +14,7 @@ namespace mock_fabric {
 template <class Self, class Handle, size_t kClass>
 class Object : public Handle {
  public:
+  // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): `DomainObject` may stand between this and `Self`.
   explicit Object(void* context) : Handle{} {
     static fi_ops operations{.size = sizeof(fi_ops),
                              .close = kChecked<close>,
@@ -24,16 +25,17 @@ class Object : public Handle {
   }
   Object(const Object&) = delete;
   Object& operator=(const Object&) = delete;
+  virtual ~Object() = default;
 
   static Self& of(void* handle) {
     rule(handle != nullptr && static_cast<fid_t>(handle)->fclass == kClass, "expected {}", Self::kWhat);
     return static_cast<Self&>(*static_cast<Handle*>(handle));
   }
 
-  // `Self` hides those that it has.
-  int bind(fid_t /*other*/, uint64_t /*flags*/) { return unsupported<int>(); }
-  int control(int /*command*/, void* /*argument*/) { return unsupported<int>(); }
-  std::unique_lock<std::mutex> enter() { return {}; }
+  virtual int bind(fid_t /*other*/, uint64_t /*flags*/) { return unsupported<int>(); }
+  virtual int control(int /*command*/, void* /*argument*/) { return unsupported<int>(); }
+  /// For the length of a call.
+  virtual std::unique_lock<std::mutex> enter() { return {}; }
 
   static int close(fid_t handle) {
     Self& self = of(handle);

@@ -23,7 +23,7 @@ constexpr Provider kVerbs{.name = "verbs;ofi_rxm",
                           .delivery = Delivery::kIgnored,
                           .largest_transfer = size_t{1} << 30U,
                           .inject_bytes = 256,
-                          .depth = 32};
+                          .depth = 64};
 
 constexpr Provider kEfa{.name = "efa",
                         .fabric = "efa",
@@ -36,7 +36,7 @@ constexpr Provider kEfa{.name = "efa",
                         .orders = FI_ORDER_SAS,
                         .largest_transfer = SIZE_MAX,
                         .inject_bytes = 4096,
-                        .depth = 64,
+                        .depth = 128,
                         .has_wait_descriptor = false,
                         .target_needs_address = true};
 
@@ -51,7 +51,7 @@ constexpr Provider kCxi{.name = "cxi",
                         .orders = FI_ORDER_SAS | FI_ORDER_WAW | FI_ORDER_RMA_WAW,
                         .largest_transfer = (size_t{32} << 10U) - 1,
                         .inject_bytes = 192,
-                        .depth = 16,
+                        .depth = 32,
                         .guards_completion_queue = true};
 
 Provider efa_direct() {
