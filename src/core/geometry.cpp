@@ -9,9 +9,7 @@
 namespace expertway {
 namespace {
 
-// Bounds on a segment, whose routes sit in an SM's shared memory.
 constexpr int kSegmentTokens = 64;
-constexpr int kSegmentRoutes = 2048;
 constexpr int kLineWords = kLineBytes / 8;
 
 /// Zero for zero.
@@ -61,7 +59,7 @@ Geometry plan_geometry(const WindowLayout& window, const Demand& demand) {
   geometry.mailboxes = geometry.progress + channels * geometry.progress_stride;
 
   const int mailbox_tokens = (window.tagged_words - geometry.mailboxes) / (2 * channels * words_per_token);
-  const int table_tokens = std::max(1, kSegmentRoutes / (demand.ranks * demand.topk));
+  const int table_tokens = std::max(1, demand.segment_routes / (demand.ranks * demand.topk));
   geometry.segment_log2 = floor_log2(std::min({kSegmentTokens, mailbox_tokens, table_tokens}));
   geometry.chunk_log2 = floor_log2(
       std::min({demand.round_bytes / geometry.slot_bytes, geometry.segment(), geometry.whole_tokens / kRingRounds}));

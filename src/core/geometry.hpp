@@ -66,6 +66,7 @@ struct Demand {
   int slots_per_token;
   int round_bytes;             // The slot bytes per round that suit the device.
   int64_t network_tokens = 0;  // That the network's buffers hold for each link. Zero within a node.
+  int segment_routes = 2048;   // What an SM's shared memory holds.
 
   [[nodiscard]] int padded_slot_bytes() const {
     return static_cast<int>(round_up<int64_t>(larger<int64_t>(slot_bytes, 1), kLineBytes));

@@ -15,6 +15,7 @@ constexpr int64_t kLeastDefaultBytes = 16 << 20;
 constexpr int64_t kMostDefaultBytes = 512 << 20;
 constexpr int64_t kMostNetworkBytes = int64_t{4000} << 20U;
 static_assert(kMostNetworkBytes <= net::kMostRegionBytes);
+constexpr int kCpuSegmentRoutes = 1 << 16;
 
 // A combine needs as many inboxes as outboxes, and stand-in slots for half as many rounds.
 constexpr int kOutboxShares = 2;
@@ -44,7 +45,11 @@ struct Network::Cargo {
 };
 
 Network::Network(const std::vector<int>& nodes, const Config& config)
-    : nodes_(nodes), mode_(config.mode), timeout_seconds_(config.timeout_seconds), extent_(extent_of(nodes, mode_)) {
+    : nodes_(nodes),
+      mode_(config.mode),
+      on_cpu_(config.device == kCpu),
+      timeout_seconds_(config.timeout_seconds),
+      extent_(extent_of(nodes, mode_)) {
   const int64_t least = round_up(4 * manifests_bytes(), kPageBytes);
   const int64_t bytes =
       config.network_bytes != 0 ? config.network_bytes : std::max(least, default_bytes(config.window_bytes, extent_));
@@ -123,6 +128,8 @@ void Network::plan(Call& call, Crossing& crossing, Demand demand, const Cargo& c
           round_up(2 * (manifests_bytes() +
                         (kOutboxShares + kInboxShares) * (kRingRounds * token_bytes + padding + kLineBytes)),
                    kPageBytes));
+  // A round is no longer than a segment, and a CPU has few channels but no limit on scratch memory.
+  if (on_cpu_) demand.segment_routes = kCpuSegmentRoutes;
   call.geometry = plan_geometry(call.window, demand);
 
   const int tokens = call.geometry.channels.value * call.geometry.chunk();

@@ -38,6 +38,7 @@ class Network {
 
   std::vector<int> nodes_;
   Mode mode_;
+  bool on_cpu_;
   double timeout_seconds_;
   Extent extent_;
   Crossing crossing_;
