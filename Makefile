@@ -93,6 +93,6 @@ endif
 
 dev-tools: tools
 ifndef OFFLINE
-	scripts/apt-install.sh libgtest-dev libopenmpi-dev openmpi-bin
+	scripts/apt-install.sh iproute2 libgtest-dev libopenmpi-dev openmpi-bin
 	$(python) scripts/install_requirements.py test lint
 endif

@@ -70,10 +70,11 @@ class Shape:
     def sites(self) -> int:
         return (self.ranks - self.ranks_per_node) // self.site_ranks
 
-    def rounds(self, direction: Direction) -> list[int]:
-        """The tokens of each."""
-        size = self.dispatch_round_tokens if direction == "dispatch" else self.combine_round_tokens
-        return [min(size, self.tokens - first) for first in range(0, self.tokens, size)]
+    def round_tokens(self, direction: Direction) -> int:
+        return self.dispatch_round_tokens if direction == "dispatch" else self.combine_round_tokens
+
+    def rounds(self, direction: Direction) -> int:
+        return math.ceil(self.tokens / self.round_tokens(direction))
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,9 @@ def expected_traffic(shape: Shape, direction: Direction, slots: float | None = N
     else:
         manifest, slot = 64, round_up(2 * shape.hidden, 128)
     rounds = shape.rounds(direction)
-    directories = sum(round_up(4 * tokens, 128) for tokens in rounds)
+    directories = rounds * round_up(4 * shape.round_tokens(direction), 128)
     slot_bytes = slot * (expected_slots(shape) if slots is None else slots)
-    return Traffic(shape.sites * (manifest + directories) + slot_bytes, shape.sites * (1 + len(rounds)))
+    return Traffic(shape.sites * (manifest + directories) + slot_bytes, shape.sites * (1 + rounds))
 
 
 def wire_us(traffic: Traffic, costs: Costs) -> float:
@@ -127,7 +128,7 @@ def modelled_us(shape: Shape, direction: Direction, local_us: float, costs: Cost
     latency_us = costs.gpu_to_proxy_us + costs.acknowledged_write_us + costs.signal_us
     shorter, longer = sorted([local_us, wire_us(traffic, costs) + traffic.writes * costs.per_write_us])
     # A pipeline of two stages hides all but one round of the shorter.
-    return latency_us + longer + shorter / max(1, len(shape.rounds(direction)))
+    return latency_us + longer + shorter / max(1, shape.rounds(direction))
 
 
 def table(tokens: int, costs: Costs) -> str:

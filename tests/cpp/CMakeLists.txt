@@ -16,6 +16,7 @@ function(expertway_test name)
 endfunction()
 
 expertway_test(round_trip_test)
+expertway_test(topology_test)
 expertway_test(windows_test)
 if(NOT EXPERTWAY_SANITIZE STREQUAL "thread") # It has one thread.
   expertway_test(rows_test)

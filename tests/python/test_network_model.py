@@ -22,7 +22,7 @@ def test_traffic_follows_the_wire_format():
 
 def test_odd_sizes_are_rounded_up():
     shape = model.Shape(ranks=6, ranks_per_node=2, relay=False, tokens=161, hidden=100, experts=12, topk=3, fp8=False)
-    assert model.expected_traffic(shape, "dispatch", slots=7) == (4 * (144 + 512 + 256) + 7 * (256 + 32), 4 * 3)
+    assert model.expected_traffic(shape, "dispatch", slots=7) == (4 * (144 + 2 * 512) + 7 * (256 + 32), 4 * 3)
     assert model.expected_traffic(shape, "combine", slots=7) == (4 * (64 + 6 * 128) + 7 * 256, 4 * 7)
 
 

@@ -35,9 +35,13 @@ class Cluster:
         nodes = self.nodes(ranks)
         return [nodes.index(node) for node in nodes] if self.mode == "relay" and max(nodes) else list(range(ranks))
 
-    def enter(self, rank, ranks):
+    def expect(self):
+        """Tells the checks, but not the library."""
         global _current
         _current = self
+
+    def enter(self, rank, ranks):
+        self.expect()
         for name in _VARIABLES:
             os.environ.pop(name, None)
         if self.layout == 1:

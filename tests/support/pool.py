@@ -8,7 +8,6 @@ import pytest
 
 import expertway
 from expertway.launch import LocalRanks, RankError
-from support import cluster
 from support.cluster import MOCK_FABRIC, ONE_NODE, Cluster
 
 RANKS = 8
@@ -35,8 +34,6 @@ def _forget_exchanges(_rank):
 
 
 def _run_in(rank, where, function, /, *args, **kwargs):
-    if where != cluster.current():
-        _forget_exchanges(rank)
     where.enter(rank.rank, rank.size)
     return function(rank, *args, **kwargs)
 
@@ -47,13 +44,17 @@ class Processes:
     def __init__(self, device_type):
         self.device_type = device_type
         self._ranks = None
+        self._cluster = ONE_NODE
 
-    def run(self, ranks, function, /, *args, deadline=DEADLINE, **kwargs):
+    def run(self, cluster, ranks, function, /, *args, deadline=DEADLINE, **kwargs):
         __tracebackhide__ = True
         if self._ranks is None or self._ranks.closed:
             self._ranks = LocalRanks(RANKS, self.device_type, grace=TIMEOUT + 1, preload=["pytest", "hypothesis"])
         try:
-            return self._ranks.run(function, *args, ranks=ranks, timeout=deadline, **kwargs)
+            if cluster != self._cluster:
+                self._ranks.run(_forget_exchanges, timeout=deadline)
+                self._cluster = cluster
+            return self._ranks.run(_run_in, cluster, function, *args, ranks=ranks, timeout=deadline, **kwargs)
         except RankError as error:
             self._recover()
             raise AssertionError(str(error)) from None
@@ -91,4 +92,4 @@ class Pool(NamedTuple):
         __tracebackhide__ = True
         if ranks == 1 and self.cluster != ONE_NODE:
             pytest.skip("one rank cannot be on several nodes")
-        return self.processes.run(ranks, _run_in, self.cluster, function, *args, **kwargs)
+        return self.processes.run(self.cluster, ranks, function, *args, **kwargs)
