@@ -26,6 +26,7 @@ enum class Visibility : uint8_t {
 };
 
 /// One thread's copies between the region and pinned host memory. They run in order, and use no SM.
+/// Destruction waits for those that have not ended.
 class Copier {
  public:
   Copier() = default;

@@ -22,7 +22,7 @@ struct Candidate {
   bool named_classes = false;  // It has a few traffic classes with names, in place of the IP header's.
 };
 
-// Best first. Up to libfabric 1.17, "tcp" needs rxm on top and the faster rewrite of it is called "net".
+// Best first. Up to libfabric 1.17, "tcp" needs rxm on top, and its faster rewrite is called "net".
 constexpr std::array kCandidates = {
     Candidate{.setting = "cxi", .name = "cxi", .named_classes = true},
     Candidate{.setting = "efa", .name = "efa", .named_classes = true},
@@ -112,7 +112,8 @@ uint32_t traffic_class_for(const Candidate& candidate, int byte) {
 std::vector<Info> list_with_class(const Library& library, const Candidate& candidate, bool gpu_memory, int byte) {
   const uint32_t wanted = traffic_class_for(candidate, byte);
   std::vector<Info> nics = list_nics(library, candidate, make_hints(library, candidate, gpu_memory, wanted));
-  if (candidate.setting == "cxi") {  // It does so too, but takes the class when an endpoint is opened.
+  // cxi never reports the class, but applies or refuses it when an endpoint is opened.
+  if (candidate.setting == "cxi") {
     for (const Info& info : nics) info->tx_attr->tclass = info->domain_attr->tclass = wanted;
   }
   std::erase_if(nics, [&](const Info& info) { return info->tx_attr->tclass != wanted; });

@@ -129,7 +129,8 @@ bool Sender::advance() {
   }
   bool posted = false;
   for (Lane* lane : active_) posted |= post_from(*lane);
-  std::erase_if(active_, [](Lane* lane) { return !(lane->active = !lane->ready.empty()); });
+  for (Lane* lane : active_) lane->active = !lane->ready.empty();
+  std::erase_if(active_, [](const Lane* lane) { return !lane->active; });
   if (now_ >= next_check_) check_deadlines();
   return posted;
 }
@@ -258,6 +259,7 @@ void Sender::check_deadlines() {
     if (peer.transfers == 0 || waited < hub_.config.timeout) continue;
     const auto stuck = std::ranges::find_if(
         transfers_, [&](const auto& entry) { return entry.second.rank == rank && entry.second.vital; });
+    // A message that is not vital may be the first to its peer, and is dropped without an error.
     if (stuck == transfers_.end()) {
       if (waited >= kLeastTimeToConnect) abandon(rank);
     } else if (stuck->second.message.kind != Kind::kHello || waited >= kLeastTimeToConnect) {

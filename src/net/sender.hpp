@@ -81,9 +81,9 @@ class Sender {
     Lane* lane;
     Message message;
     uint64_t from = 0;
-    uint64_t copies = 0;  // That must have ended first.
-    bool vital = false;   // Its loss breaks the link.
-    bool counted = false;
+    uint64_t copies = 0;   // That must have ended first.
+    bool vital = false;    // Its loss breaks the link.
+    bool counted = false;  // In the traffic, which has one signal for all the pieces of a command.
     bool to_write = false;
     bool to_send = true;
     int in_flight = 0;
