@@ -12,10 +12,11 @@ EXPERTWAY_SHARED const float* tail_of(const CombineCall& call, const Term& term)
   return reinterpret_cast<const float*>(term.row + call.tail_offset);
 }
 
-EXPERTWAY_SHARED float sum_values(const CombineCall& call, const Term* terms, int count, int column) {
+template <class TermAt>
+EXPERTWAY_SHARED float sum_values(const CombineCall& call, TermAt term_at, int count, int column) {
   float sum = 0;
   EXPERTWAY_NO_UNROLL
-  for (int nth = 0; nth < count; ++nth) sum += tail_of(call, terms[nth])[column];
+  for (int nth = 0; nth < count; ++nth) sum += tail_of(call, term_at(nth))[column];
   return sum;
 }
 
@@ -61,7 +62,8 @@ class CombineTails {
       return tail_of(call_,
                      jobs_.returned_slot(token, choice, call_.at_home() ? column : choice.order.last_column))[column];
     }
-    return sum_values(call_, jobs_.returned(token), choice.order.owners, column);
+    return sum_values(
+        call_, [&](int nth) -> const Term& { return jobs_.returned(token)[nth]; }, choice.order.owners, column);
   }
 
   Team& team_;

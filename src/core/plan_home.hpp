@@ -88,9 +88,9 @@ class HomePlan {
     });
   }
 
-  /// Where `peer` finds one of `home`'s counts.
-  [[nodiscard]] EXPERTWAY_SHARED int count_word(int home, int peer, int column) const {
-    return call_.geometry.counts + home * (call_.ids.placement.count(peer) + 1) + column;
+  /// Where a rank that has `experts` experts finds one of `home`'s counts.
+  [[nodiscard]] EXPERTWAY_SHARED int count_word(int home, int experts, int column) const {
+    return call_.geometry.counts + home * (experts + 1) + column;
   }
 
  private:
@@ -165,7 +165,7 @@ class HomePlan {
     each_beside(team_, experts() + call_.ranks.value, [&](int index) {
       const int peer = index < experts() ? placement.owner(index) : index - experts();
       const int column = index < experts() ? index - placement.first(peer) : placement.count(peer);
-      channel_.post(peer, call_.geometry.counts + call_.rank * (placement.count(peer) + 1) + column, totals()[index]);
+      channel_.post(peer, count_word(call_.rank, placement.count(peer), column), totals()[index]);
     });
   }
 

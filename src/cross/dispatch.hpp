@@ -101,7 +101,7 @@ class CrossDispatch : Dispatch<Team> {
         const int counted = column < placement.count(rank) ? placement.first(rank) + column : placement.experts + rank;
         // Kept from going negative, but not refused: a home that disagrees about the call has left anything here.
         const uint32_t count = smaller<uint32_t>(gateway_.manifest(guest).counts[counted], kMaxChoices);
-        channel_.post(rank, home_.count_word(home, rank, column), count);
+        channel_.post(rank, home_.count_word(home, placement.count(rank), column), count);
       });
     });
   }

@@ -110,7 +110,7 @@ class SiteSums {
                                    ? own_sum(entry)
                                    : parcels_.reserved(guest(entry), entry.token, call_.at_home() ? order.at_home : 0));
     if (call_.add_values) {
-      to[column] = sum_values(call_, terms(entry), order.owners, column);
+      to[column] = sum_values(call_, [&](int nth) { return terms(entry)[nth]; }, order.owners, column);
       return;
     }
     const float* from = tail_of(call_, pushed(entry, call_.at_home() ? column : order.last_column));

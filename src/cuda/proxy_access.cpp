@@ -27,7 +27,11 @@ class CudaCopier final : public net::Copier {
     CudaDriver::check(cudaThreadExchangeStreamCaptureMode(&mode), "let the proxy run during a capture");
     cudaStream_t stream = nullptr;
     CudaDriver::check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create the proxy's stream");
-    stream_ = {stream, cudaStreamDestroy};
+    // The mirror may be freed once this is gone, so its copies must have ended.
+    stream_ = {stream, [](cudaStream_t ending) {
+                 cudaStreamSynchronize(ending);
+                 cudaStreamDestroy(ending);
+               }};
   }
 
   void start(void* to, const void* from, size_t bytes) override {
