@@ -101,6 +101,9 @@ class Exchange {
   std::shared_ptr<Engine> engine_;
 };
 
+/// Collective. What `Exchange::nodes` would be for an exchange on `device`, without creating one.
+std::vector<int> nodes_of(const Group& group, Device device);
+
 /// The experts [first, end) of `rank`. Where they do not divide evenly, the lower ranks hold one more.
 std::pair<int, int> expert_range(int experts, int ranks, int rank);
 

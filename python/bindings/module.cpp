@@ -175,14 +175,22 @@ void bind_pending(nb::module_& module, const char* name) {
       .def("reads_input", [](const PyPending<Result>& self) { return self.pending.reads_input(); });
 }
 
+Group group_of(int rank, int size, nb::handle all_gather) {
+  return {rank, size, [all_gather](const void* mine, void* everyones, size_t bytes) {
+            const nb::gil_scoped_acquire gil;
+            const nb::bytes joined(nb::bytes("").attr("join")(all_gather(nb::bytes(mine, bytes))));
+            std::memcpy(everyones, joined.data(), joined.size());
+          }};
+}
+
+std::vector<int> nodes(int rank, int size, nb::handle all_gather, Device device) {
+  return without_gil([&] { return nodes_of(group_of(rank, size, all_gather), device); });
+}
+
 void construct(PyExchange* self, int rank, int size, nb::handle all_gather, int experts, int topk, int64_t hidden,
                int64_t max_tokens, Device device, int sms, double timeout, int64_t window_bytes, bool count_traffic,
                uint64_t first_call, nb::handle mode, int64_t network_bytes) {
-  const Group group{rank, size, [all_gather](const void* mine, void* everyones, size_t bytes) {
-                      const nb::gil_scoped_acquire gil;
-                      const nb::bytes joined(nb::bytes("").attr("join")(all_gather(nb::bytes(mine, bytes))));
-                      std::memcpy(everyones, joined.data(), joined.size());
-                    }};
+  const Group group = group_of(rank, size, all_gather);
   new (self) PyExchange(group, {.experts = experts,
                                 .topk = topk,
                                 .hidden = hidden,
@@ -285,5 +293,6 @@ NB_MODULE(_native, module) {
   module.def("built_with_cuda", expertway::built_with_cuda);
   module.def("built_with_network", expertway::built_with_network);
   module.def("expert_range", expertway::expert_range, "experts"_a, "ranks"_a, "rank"_a);
+  module.def("nodes_of", py::nodes, "rank"_a, "size"_a, "all_gather"_a, "device"_a);
   module.def("window_bytes_for", expertway::window_bytes_for, "ranks"_a, "tokens"_a, "row_bytes"_a, "topk"_a);
 }

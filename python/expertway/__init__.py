@@ -16,7 +16,7 @@ from expertway._native import (
     window_bytes_for,
 )
 from expertway.batch import Batch
-from expertway.exchange import Exchange, NetworkTraffic, Pending, RouteCounts, Traffic, Transport
+from expertway.exchange import Exchange, NetworkTraffic, Pending, RouteCounts, Traffic, Transport, nodes_of
 from expertway.options import CombineOptions, DispatchOptions
 from expertway.routing import Routes, routes, sent_ids, source_ends
 
@@ -43,6 +43,7 @@ __all__ = [
     "Transport",
     "built_with_cuda",
     "built_with_network",
+    "nodes_of",
     "routes",
     "sent_ids",
     "source_ends",

@@ -1,7 +1,7 @@
 """The PyTorch interface. Arguments are checked, and outputs laid out, by the C++ library."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
@@ -97,6 +97,18 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
 
 
+def _gathering_on(device: torch.device) -> AbstractContextManager[object]:
+    """A NCCL group gathers through the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def nodes_of(group: Any = None, device: torch.device | str | int | None = None) -> list[int]:
+    """Collective. What `Exchange(group, device=device).nodes` would be, without creating an exchange."""
+    resolved = _resolve(device)
+    with _gathering_on(resolved):
+        return _native.nodes_of(*as_group(group), resolved.index if resolved.type == "cuda" else -1)
+
+
 def _routing_and_weights(batch: Batch | Routing, options: CombineOptions) -> tuple[Routing, Tensor | None]:
     if isinstance(batch, Batch):
         return batch.routing, batch.weights
@@ -152,8 +164,7 @@ class Exchange:
         self.experts = experts
         self.rank, self.size, all_gather = as_group(group)
         on_gpu = self.device.type == "cuda"
-        # A NCCL group gathers through the current device.
-        with torch.cuda.device(self.device) if on_gpu else nullcontext():
+        with _gathering_on(self.device):
             self._native = _native.Exchange(
                 rank=self.rank,
                 size=self.size,

@@ -3,6 +3,7 @@
 #include "core/engine.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
+#include "memory/node.hpp"
 
 namespace expertway {
 namespace {
@@ -129,6 +130,13 @@ std::vector<NetworkTraffic> Exchange::network_traffic() {
   const auto lock = engine_->lock();
   engine_->synchronize(nullptr);
   return engine_->network()->proxy().traffic();
+}
+
+std::vector<int> nodes_of(const Group& group, Device device) {
+  require(group.rank >= 0 && group.rank < group.size && (group.size == 1 || group.all_gather != nullptr),
+          "the group is rank {} of {}; expected a rank within it and, for several, an all_gather", group.rank,
+          group.size);
+  return find_nodes(group, device);
 }
 
 bool built_with_network() {
