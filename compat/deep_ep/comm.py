@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from deep_ep._domains import domains_of
 from deep_ep.buffers.base import BufferBase
-from expertway.group import as_group
 
 
 def barrier(
@@ -17,13 +17,15 @@ def get_comm_stream(buffer: BufferBase) -> Any:
 
 
 def get_physical_domain_size(group: Any) -> tuple[int, int]:
-    """The nodes, and the ranks in each. An exchange spans one node."""
-    return 1, as_group(group.group if isinstance(group, BufferBase) else group).size
+    """The nodes, and the ranks in this rank's. Collective for a group whose nodes are not yet known."""
+    return (group._domains if isinstance(group, BufferBase) else domains_of(group)).physical()
 
 
 def get_logical_domain_size(group: Any, allow_hybrid_mode: bool | None = True) -> tuple[int, int]:
-    """The scale-out and scale-up sizes, which within a node are the physical ones."""
-    return get_physical_domain_size(group)
+    """The scale-out and scale-up sizes. A buffer answers by its own `allow_hybrid_mode`."""
+    if isinstance(group, BufferBase):
+        return group._domains.logical(group.allow_hybrid_mode)
+    return domains_of(group).logical(allow_hybrid_mode is None or allow_hybrid_mode)
 
 
 def destroy_all_managed_nccl_comm() -> None:

@@ -133,13 +133,13 @@ def v2_server(rank, kind, expand_in_decode):
     for seed, tokens in enumerate((16, 1, 16), 1):
         trip = Trip(rank, seed, fp8="float")
         outputs = v2_step(buffer, trip, expert_alignment=128, do_expand=not expand_in_decode, **options)
-        check_v2_step(trip, outputs)
+        check_v2_step(trip, outputs, hybrid=False)
         assert outputs[3].num_recv_tokens_per_expert_list == trip.aligned_counts(128)
 
         trip = Trip(rank, seed + 10, tokens, fp8="float")
         trip.overwrite(captured[tokens])
         outputs, captured_psum = replays[tokens]()
-        check_v2_step(trip, outputs)
+        check_v2_step(trip, outputs, hybrid=False)
         assert torch.equal(captured_psum.cpu(), trip.source_ends())
         assert outputs[3].num_recv_tokens_per_expert_list == []
 
@@ -258,7 +258,7 @@ def deep_gemm(rank):
     assert recv_x[1].stride() == (1, len(weights))
     assert handle.psum_num_recv_tokens_per_expert.is_contiguous()
     out, returned, _ = buffer.combine(v2_experts(trip, recv_x, handle), handle=handle)
-    check_v2_step(trip, (recv_x, ids, weights, handle, out, returned), "at_home")
+    check_v2_step(trip, (recv_x, ids, weights, handle, out, returned), multiple_reduction=False)
 
 
 def test_deep_gemm(pool):

@@ -13,7 +13,7 @@ from trips import (
 )
 
 import expertway
-from support import reference
+from support import cluster, reference
 from support.compare import assert_same
 
 
@@ -26,7 +26,12 @@ def layout(rank):
     assert_same("is_token_in_rank", in_rank, expected)
     assert_same("per rank", per_rank, expected.sum(0).int())
     assert_same("per expert", per_expert, (ids[..., None] == torch.arange(trip.experts)).sum((0, 1)).int())
-    assert per_block is None
+    nodes = torch.tensor(cluster.current().nodes(rank.size))
+    if nodes.any():
+        per_node = [expected[:, nodes == node].any(1).sum() for node in nodes.unique()]
+        assert_same("per node", per_block, torch.stack(per_node).int())
+    else:
+        assert per_block is None
     assert event.event is None
 
 
@@ -46,9 +51,13 @@ def normal_mode(rank):
         assert counts == ([] if worst else trip.aligned_counts(6))
         trip.check_compact(recv_x, ids, weights)
 
-        prefix, _, _, source_index, in_rank, _ = handle
-        assert_same("rank prefix", prefix[:, rank.rank], trip.source_ends())
-        assert_same("recv_src_idx", source_index[: len(tokens)], trip.origins()[1][tokens].int())
+        if any(cluster.current().nodes(rank.size)):
+            in_rank, _, _, _, _, _, ends, _, _, _ = handle
+        else:
+            prefix, _, _, source_index, in_rank, _ = handle
+            ends = prefix[:, rank.rank]
+            assert_same("recv_src_idx", source_index[: len(tokens)], trip.origins()[1][tokens].int())
+        assert_same("running count", ends, trip.source_ends())
         assert in_rank.shape == (len(trip.ids), rank.size)
 
         # Every rank's column counts, not only its owner's.

@@ -4,7 +4,17 @@ import itertools
 
 import pytest
 import torch
-from trips import MAX_TOKENS, Trip, check_v2_dispatch, check_v2_step, v2_buffer, v2_dispatch, v2_experts, v2_step
+from trips import (
+    MAX_TOKENS,
+    Trip,
+    check_v2_combine,
+    check_v2_dispatch,
+    check_v2_step,
+    v2_buffer,
+    v2_dispatch,
+    v2_experts,
+    v2_step,
+)
 
 import deep_ep
 from support.compare import assert_same, bits
@@ -27,8 +37,7 @@ def every_mode(rank, multiple_reduction):
             cumulative_local_expert_recv_stats=stats,
             **options,
         )
-        order = "at_home" if expand and not multiple_reduction else "by_column"
-        check_v2_step(trip, outputs, order)
+        check_v2_step(trip, outputs, multiple_reduction=multiple_reduction)
         recv_x, _, weights, handle, _, _ = outputs
         assert torch.equal(stats.cpu(), trip.place().counts + 1)
         assert len(weights) == (handle.num_expanded_tokens if expand else handle.num_recv_tokens)
@@ -41,7 +50,7 @@ def every_mode(rank, multiple_reduction):
         check_v2_dispatch(trip, *cached)
         bias = (torch.randn_like(trip.plain_x), torch.randn_like(trip.plain_x))
         out, returned, _ = buffer.combine(v2_experts(trip, cached[0], handle), handle, bias=bias)
-        trip.check_combined(out, order, per_rank=not expand, bias=bias)
+        check_v2_combine(trip, out, handle, multiple_reduction=multiple_reduction, bias=bias)
         assert returned is None
 
 
@@ -121,7 +130,7 @@ def deferred(rank):
         event = buffer.combine(y, handle, weights, bias, **defer)
         bias.normal_()
         out, returned = event.current_stream_wait()
-        trip.check_combined(out, "by_column", per_rank=not expand, bias=[bias])
+        check_v2_combine(trip, out, handle, bias=[bias])
         trip.check_returned_weights(returned)
 
 
@@ -144,10 +153,6 @@ def test_deferred_dispatch_returns_before_the_peers_have_called(pool):
 
 def barrier(rank, folder):
     buffer = v2_buffer(rank, deep_ep.EPBuffer)
-    assert (
-        deep_ep.get_physical_domain_size(rank.group) == deep_ep.comm.get_logical_domain_size(buffer) == (1, rank.size)
-    )
-    assert (buffer.num_scaleup_ranks, buffer.scaleup_rank_idx, buffer.num_rdma_ranks) == (rank.size, rank.rank, 1)
     for turn in range(rank.size):
         if turn == rank.rank:
             (folder / str(turn)).touch()

@@ -5,7 +5,7 @@ import gc
 import torch
 
 import deep_ep
-from support import reference
+from support import cluster, reference
 from support.compare import assert_same, bits
 
 TIMEOUT = 10
@@ -116,9 +116,10 @@ class Trip:
         counts = [len(ids) for ids in self.all_ids]
         return torch.repeat_interleave(torch.tensor(counts)), torch.cat([torch.arange(count) for count in counts])
 
-    def source_ends(self):
+    def source_ends(self, scaleup_ranks=None):
+        groups = scaleup_ranks or self.rank.size
         homes = self.origins()[0][self.received_tokens()]
-        return torch.bincount(homes, minlength=self.rank.size).cumsum(0).int()
+        return torch.bincount(homes % groups, minlength=groups).cumsum(0).int()
 
     # The stand-in experts. They never wait for the device, so they can be captured.
 
@@ -170,13 +171,17 @@ class Trip:
         assert_same("recv_count", counts, placed.counts.int())
         self.check_rows(recv_x, placed.token, placed.row)
 
-    def check_combined(self, out, order, per_rank=False, weighted=False, bias=()):
-        """`per_rank` is for `rank_experts`; the other stand-ins give a row per choice."""
+    def check_combined(self, out, order, per_rank=False, weighted=False, bias=(), relayed=True):
+        """`per_rank` is for `rank_experts`; the other stand-ins give a row per choice.
+
+        `relayed` is false for a buffer whose arguments rule out a sum on each node.
+        """
         me = self.rank.rank
         gains = gain(self.owners if per_rank else self.all_ids[me])
         rows = (dequantize(self.all_x[me])[:, None] * gains[..., None]).to(self.dtype)
         weights = self.all_weights[me] if weighted else None
-        expected = reference.combine(rows, self.owners, weights, order, [term.cpu() for term in bias], per_rank)
+        sites = cluster.current().sites(self.rank.size) if relayed else None
+        expected = reference.combine(rows, self.owners, weights, order, [term.cpu() for term in bias], per_rank, sites)
         assert_same("combined_x", out, expected)
 
     def check_returned_weights(self, weights):
@@ -229,18 +234,31 @@ def v2_step(buffer, trip, **options):
     return recv_x, ids, weights, handle, out, returned
 
 
-def check_v2_dispatch(trip, recv_x, ids, weights, handle):
+def scaleup_ranks(ranks):
+    """With hybrid mode allowed."""
+    nodes = cluster.current().nodes(ranks)
+    sizes = {nodes.count(node) for node in nodes}
+    return sizes.pop() if len(sizes) == 1 and nodes == sorted(nodes) else ranks
+
+
+def check_v2_dispatch(trip, recv_x, ids, weights, handle, hybrid=True):
     assert (ids is None) == handle.do_expand
     if handle.do_expand:
         trip.check_expanded(recv_x, weights, handle)
     else:
         trip.check_compact(recv_x, ids, weights, foreign_weights=True)
-    assert_same("rank psum", handle.psum_num_recv_tokens_per_scaleup_rank, trip.source_ends())
+    ends = trip.source_ends(scaleup_ranks(trip.rank.size) if hybrid else None)
+    assert_same("rank psum", handle.psum_num_recv_tokens_per_scaleup_rank, ends)
 
 
-def check_v2_step(trip, outputs, order="by_column"):
+def check_v2_combine(trip, out, handle, hybrid=True, multiple_reduction=True, bias=()):
+    order = "by_column" if multiple_reduction else "at_home"
+    trip.check_combined(out, order, not handle.do_expand, bias=bias, relayed=hybrid and multiple_reduction)
+
+
+def check_v2_step(trip, outputs, hybrid=True, multiple_reduction=True):
     recv_x, ids, weights, handle, out, returned = outputs
-    check_v2_dispatch(trip, recv_x, ids, weights, handle)
-    trip.check_combined(out, order, per_rank=not handle.do_expand)
+    check_v2_dispatch(trip, recv_x, ids, weights, handle, hybrid)
+    check_v2_combine(trip, out, handle, hybrid, multiple_reduction)
     if returned is not None:
         trip.check_returned_weights(returned)

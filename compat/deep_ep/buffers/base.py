@@ -1,10 +1,11 @@
 """What all buffers share: an exchange, a communication stream and their lifetime."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from deep_ep._domains import Domains, remember
 from deep_ep._streams import Streams
 from expertway import Exchange, Routing
 
@@ -21,10 +22,10 @@ class Runtime:
         return True
 
     def get_num_rdma_ranks(self) -> int:
-        return 1
+        return max(self.exchange.nodes) + 1
 
     def get_rdma_rank(self) -> int:
-        return 0
+        return self.exchange.nodes[self.exchange.rank]
 
     def get_local_device_id(self) -> int:
         """-1 on the CPU."""
@@ -33,11 +34,22 @@ class Runtime:
 
 
 class BufferBase:
-    def __init__(self, group: Any, explicitly_destroy: bool, device: Device, timeout: float, window_bytes: int) -> None:
+    allow_hybrid_mode = True
+
+    def __init__(
+        self,
+        group: Any,
+        explicitly_destroy: bool,
+        device: Device,
+        timeout: float,
+        window_bytes: int,
+        mode: Literal["direct"] | None = None,
+    ) -> None:
         self.group = group
         self.explicitly_destroy = explicitly_destroy
         # It has no fixed shape, so every mode and size can share it, and the first call can be captured.
-        self._exchange = Exchange(group, device=device, timeout=timeout, window_bytes=window_bytes)
+        self._exchange = Exchange(group, device=device, timeout=timeout, window_bytes=window_bytes, mode=mode)
+        self._domains = remember(group, Domains(self._exchange.nodes, self._exchange.rank))
         self._streams = Streams(self._exchange.device)
         self.runtime: Runtime | None = Runtime(self._exchange)
 
@@ -57,7 +69,9 @@ class BufferBase:
         return self._streams.comm
 
     def print_memory_usage(self) -> None:
-        print(f"{type(self).__name__}: a window of {self._exchange.window_bytes} bytes on {self._exchange.device}")
+        exchange = self._exchange
+        network = f" and network buffers of {exchange.network_bytes} bytes" if exchange.network_bytes else ""
+        print(f"{type(self).__name__}: a window of {exchange.window_bytes} bytes{network} on {exchange.device}")
 
     def _barrier(self, with_cpu_sync: bool) -> None:
         if with_cpu_sync:

@@ -18,8 +18,9 @@ __all__ = ["EPHandle", "ElasticBuffer"]
 class ElasticBuffer(V2Buffer):
     """Serves calls of any shape, always in the order that `deterministic` asks for.
 
-    `num_gpu_timeout_secs` bounds every wait for a peer. The sizes, and the arguments that tune DeepEP's transport,
-    have no effect. `device` is an addition: by default the current GPU if there is one, and otherwise the CPU.
+    `num_gpu_timeout_secs` bounds every wait for a peer. Across nodes, tokens go directly to each rank unless both
+    `allow_hybrid_mode` and `allow_multiple_reduction` are set. The sizes, and the arguments that tune DeepEP's
+    transport, have no effect. `device` is an addition: by default the current GPU if there is one, else the CPU.
     """
 
     def __init__(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from deep_ep._arguments import Bias, Rows
 from deep_ep.buffers.handles import EPHandle
-from deep_ep.buffers.v2 import V2Buffer, dispatched
+from deep_ep.buffers.v2 import V2Buffer
 from deep_ep.utils.event import Event, EventOverlap
 from expertway import DispatchOptions, InvalidArgumentError
 
@@ -105,7 +105,7 @@ class EPBuffer(V2Buffer):
             return lambda: results
         # The receive half blocks the host for the counts.
         pending = self._exchange.send_dispatch(rows, route, weights, **options)
-        return lambda: dispatched(pending.receive(), plan, handle, copy_ids)
+        return lambda: self._dispatched(pending.receive(), plan, handle, copy_ids)
 
     def _start_combine(self, x: Tensor, handle: EPHandle, weights: Tensor | None, bias: Bias, num_sms: int) -> Epilogue:
         if bias is None:

@@ -16,8 +16,6 @@ from expertway import Routing
 
 Value = TypeVar("Value")
 
-RANKS_PER_RDMA_BLOCK = 8
-
 
 class _Fields(Sequence[Any]):
     """Stands in for a tuple, making each item on demand."""
@@ -47,11 +45,13 @@ def _token_of_each_row(routing: Routing, rows: int) -> Tensor:
 class NormalHandle(_Fields):
     """The tuple of V1's normal mode. The items that describe DeepEP's own queues are None."""
 
-    __slots__ = ("by_mask", "foreign", "in_rank", "routing")
+    __slots__ = ("by_mask", "foreign", "in_rank", "internode", "routing")
 
-    def __init__(self, routing: Routing, in_rank: Tensor, by_mask: bool = False) -> None:
+    def __init__(self, routing: Routing, in_rank: Tensor, internode: bool, by_mask: bool = False) -> None:
         self.routing = routing
         self.in_rank = in_rank
+        self.internode = internode
+        """Whether it has the ten items of DeepEP's handle for several nodes, and not the six for one."""
         self.by_mask = by_mask
         """Whether the routing's choices are the ranks in a hand-made mask, and not the experts."""
         self.foreign: Tensor | None = None
@@ -65,7 +65,7 @@ class NormalHandle(_Fields):
     def _makers(self) -> Sequence[Callable[[], Any]]:
         routing, ranks = self.routing, self.routing.ranks
         makers: dict[int, Callable[[], Any]]
-        if ranks > RANKS_PER_RDMA_BLOCK:
+        if self.internode:
             length, makers = 10, {0: lambda: self.in_rank, 6: lambda: routing.source_ends}
         else:
             length = 6
@@ -132,9 +132,17 @@ class EPHandle:
     _ids_copy: Tensor | None = None
 
     def __init__(
-        self, routing: Routing, topk_idx: Tensor, copy_ids: bool, do_expand: bool, max_tokens: int, num_sms: int
+        self,
+        routing: Routing,
+        topk_idx: Tensor,
+        copy_ids: bool,
+        do_expand: bool,
+        max_tokens: int,
+        num_sms: int,
+        scaleout_ranks: int,
     ) -> None:
         self.routing = routing
+        self._scaleout_ranks = scaleout_ranks
         self.do_expand = do_expand
         self.num_max_tokens_per_rank = max_tokens
         self.num_sms = num_sms
@@ -185,7 +193,12 @@ class EPHandle:
 
     @_OnDemand
     def psum_num_recv_tokens_per_scaleup_rank(self) -> Tensor:
-        return expertway.source_ends(self.routing)
+        """In hybrid mode, the ranks with the same index in their nodes count together."""
+        ends = expertway.source_ends(self.routing)
+        if self._scaleout_ranks == 1:
+            return ends
+        counts = ends.diff(prepend=ends.new_zeros(1)).view(self._scaleout_ranks, -1)
+        return counts.sum(0).cumsum(0, dtype=torch.int32)
 
     @_OnDemand
     def psum_num_recv_tokens_per_expert(self) -> Tensor:

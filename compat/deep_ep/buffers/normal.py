@@ -1,6 +1,7 @@
 """V1's normal mode: the compact layout, summed by rank."""
 
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +10,13 @@ from torch.nn.functional import pad
 from deep_ep._arguments import Bias, Rows, edit_count, join_rows, round_up, split_rows
 from deep_ep._sizes import Config
 from deep_ep.buffers.base import BufferBase
-from deep_ep.buffers.handles import RANKS_PER_RDMA_BLOCK, NormalHandle
+from deep_ep.buffers.handles import NormalHandle
 from deep_ep.utils.event import Event, EventOverlap
 from expertway import DispatchOptions, InvalidArgumentError
 
 # An attribute of the masks that `get_dispatch_layout` returns, which says what they were made from.
 _ORIGIN = "_expertway_origin"
+_RANKS_PER_RDMA_BLOCK = 8
 
 
 def _origin(in_rank: Tensor, topk_idx: Tensor, experts: int) -> tuple[int, ...]:
@@ -24,6 +26,15 @@ def _origin(in_rank: Tensor, topk_idx: Tensor, experts: int) -> tuple[int, ...]:
 class NormalMode(BufferBase):
     num_sms = 20
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        exchange, nodes = self._exchange, self._domains.physical()[0]
+        # DeepEP takes every 8 ranks for a node, so its callers expect the forms for several nodes beyond that.
+        self._internode = nodes > 1 or exchange.size > _RANKS_PER_RDMA_BLOCK
+        # Made now, because a graph cannot capture the copy to the device.
+        members = [[node == each for each in exchange.nodes] for node in range(nodes)]
+        self._node_members = torch.tensor(members, device=exchange.device) if nodes > 1 else None
+
     def get_dispatch_layout(
         self,
         topk_idx: Tensor,
@@ -32,7 +43,7 @@ class NormalMode(BufferBase):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
-        """Returns the tokens per rank, per block of 8 ranks and per expert, `is_token_in_rank`, and the event."""
+        """Returns the tokens per rank, per RDMA rank and per expert, `is_token_in_rank`, and the event."""
         return self._streams.run(self._layout, (topk_idx, num_experts), previous_event, async_finish)
 
     def dispatch(
@@ -95,11 +106,15 @@ class NormalMode(BufferBase):
             per_rank, per_expert, in_rank = self._exchange.count_routes(topk_idx, experts)
         # Holding `topk_idx` keeps its identity from passing to another tensor.
         setattr(in_rank, _ORIGIN, (_origin(in_rank, topk_idx, experts), topk_idx))
-        per_block = None
-        if self._exchange.size > RANKS_PER_RDMA_BLOCK:
-            blocks = pad(in_rank, (0, -self._exchange.size % RANKS_PER_RDMA_BLOCK))
-            per_block = torch.unflatten(blocks, 1, (-1, RANKS_PER_RDMA_BLOCK)).any(2).sum(0, dtype=torch.int32)
-        return per_rank, per_block, per_expert, in_rank
+        return per_rank, self._tokens_per_rdma_rank(in_rank), per_expert, in_rank
+
+    def _tokens_per_rdma_rank(self, in_rank: Tensor) -> Tensor | None:
+        if self._node_members is not None:
+            return (in_rank[:, None] & self._node_members).any(2).sum(0, dtype=torch.int32)
+        if not self._internode:
+            return None
+        blocks = pad(in_rank, (0, -self._exchange.size % _RANKS_PER_RDMA_BLOCK))
+        return torch.unflatten(blocks, 1, (-1, _RANKS_PER_RDMA_BLOCK)).any(2).sum(0, dtype=torch.int32)
 
     def _dispatch(
         self,
@@ -117,12 +132,12 @@ class NormalMode(BufferBase):
             options["experts"] = experts
             batch = self._exchange.dispatch(rows, topk_idx, weights, **options)
             ids, weights, counts = batch.ids, batch.weights, batch.routing.host_counts
-            handle = NormalHandle(batch.routing, in_rank)
+            handle = NormalHandle(batch.routing, in_rank, self._internode)
         else:
             # The mask may say anything, so each rank is treated as one expert and the ids follow as more rows.
             options["experts"] = self._exchange.size
             batch = self._exchange.dispatch(rows, self._ranks_in(in_rank, len(rows)), **options)
-            handle = NormalHandle(batch.routing, in_rank, by_mask=True)
+            handle = NormalHandle(batch.routing, in_rank, self._internode, by_mask=True)
             local = self._exchange.local_experts(experts=experts)
             ids = None if topk_idx is None else self._send_ids(topk_idx, handle, local, options["sms"])
             weights = None if weights is None else self._send_weights(weights, handle, options["sms"])

@@ -40,7 +40,11 @@ class V2Buffer(BufferBase):
         device: Device = None,
     ) -> None:
         refuse("redundant experts", lb_allocation_plan_or_num_bytes=lb_allocation_plan_or_num_bytes)
-        super().__init__(group, explicitly_destroy, device, num_gpu_timeout_secs, DEFAULT_WINDOW_BYTES)
+        # A relay adds up its node's compact rows, which is one of the reductions that the second flag forbids.
+        relay = allow_hybrid_mode and allow_multiple_reduction
+        super().__init__(
+            group, explicitly_destroy, device, num_gpu_timeout_secs, DEFAULT_WINDOW_BYTES, None if relay else "direct"
+        )
         self.rank_idx, self.num_ranks = self._exchange.rank, self._exchange.size
         self.num_bytes = num_bytes or DEFAULT_WINDOW_BYTES
         self.num_lb_bytes = 0
@@ -166,7 +170,19 @@ class V2Buffer(BufferBase):
         copy_ids: bool,
     ) -> Dispatched:
         rows, route, options = plan
-        return dispatched(self._exchange.dispatch(rows, route, weights, **options), plan, handle, copy_ids)
+        return self._dispatched(self._exchange.dispatch(rows, route, weights, **options), plan, handle, copy_ids)
+
+    def _dispatched(
+        self, batch: Batch, plan: tuple[Tensor, Any, Any], handle: EPHandle | None, copy_ids: bool
+    ) -> Dispatched:
+        """A batch in DeepEP's form. A cached dispatch returns the handle that it was given."""
+        rows, scales, weights, ids, routing = batch
+        if handle is None:
+            _, topk_idx, options = plan
+            handle = EPHandle(
+                routing, topk_idx, copy_ids, ids is None, options["max_tokens"], options["sms"], self.num_scaleout_ranks
+            )
+        return join_rows(rows, scales), ids, weights, handle
 
     def _plan_combine(self, handle: EPHandle, weights: Tensor | None, bias: Bias, num_sms: int) -> CombineOptions:
         at_home = handle.do_expand and not self.allow_multiple_reduction
@@ -187,15 +203,6 @@ class V2Buffer(BufferBase):
     ) -> tuple[Tensor, Tensor | None]:
         options = self._plan_combine(handle, weights, bias, num_sms)
         return self._exchange.combine(x, handle.routing, **options), options.get("out_values")
-
-
-def dispatched(batch: Batch, plan: tuple[Tensor, Any, Any], handle: EPHandle | None, copy_ids: bool) -> Dispatched:
-    """A batch in DeepEP's form. A cached dispatch returns the handle that it was given."""
-    rows, scales, weights, ids, routing = batch
-    if handle is None:
-        _, topk_idx, options = plan
-        handle = EPHandle(routing, topk_idx, copy_ids, ids is None, options["max_tokens"], options["sms"])
-    return join_rows(rows, scales), ids, weights, handle
 
 
 def _check_agrees(handle: EPHandle, **arguments: int | None) -> None:
