@@ -23,7 +23,7 @@ struct ProxyConfig {
   std::vector<int> partners;  // The ranks that commands may name. The relation is symmetric.
   std::vector<int> remote;    // The ranks on other nodes, which all get a notice.
   std::chrono::nanoseconds timeout{};
-  uint64_t first_ticket = 0;  // What `Tickets::Ring::claimed` starts at, so that tests can cross the wraps.
+  uint64_t first_ticket = 0;  // Where `Tickets` and request ids start, so that tests can cross their wraps.
 };
 
 /// Any thread may call. Destruction drains, and never waits for a peer's program.

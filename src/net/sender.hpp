@@ -108,7 +108,7 @@ class Sender {
   Transfers transfers_;  // By id, which is also their age.
   std::deque<uint64_t> copying_;
   std::vector<Lane*> active_;
-  uint64_t next_id_ = 0;
+  uint64_t next_id_ = hub_.config.first_ticket;
   Clock::time_point now_;
   Clock::time_point last_moved_;
   Clock::time_point next_check_;

@@ -51,6 +51,7 @@ class Cluster:
         os.environ["EXPERTWAY_GPU_NETWORK"] = "1"
         if self.link != "tcp":
             os.environ.update(EXPERTWAY_LIBFABRIC=str(MOCK_FABRIC), MOCK_FABRIC=self.link)
+            os.environ["MOCK_FABRIC_SEED"] = str(ranks)  # Odd seeds have stricter rules.
 
 
 ONE_NODE = _current = Cluster()
