@@ -17,6 +17,16 @@ endfunction()
 
 expertway_test(round_trip_test)
 expertway_test(topology_test)
+if(NOT EXPERTWAY_SANITIZE STREQUAL "address") # It would have to be told about the fibers' stacks.
+  expertway_test(block_test)
+  target_sources(block_test PRIVATE block/backend.cpp block/scheduler.cpp)
+  # Without optimisation, a chain of return addresses stands for exactly one place in the source.
+  set_source_files_properties(block/backend.cpp PROPERTIES COMPILE_OPTIONS "-O0;-fno-omit-frame-pointer")
+  # ThreadSanitizer is to see the protocol's accesses, and only the order that a GPU promises.
+  set_source_files_properties(
+    block/scheduler.cpp PROPERTIES COMPILE_OPTIONS "-fno-sanitize=thread;-fno-omit-frame-pointer"
+                                   COMPILE_DEFINITIONS "THREAD_SANITIZER=$<STREQUAL:${EXPERTWAY_SANITIZE},thread>")
+endif()
 expertway_test(windows_test)
 if(NOT EXPERTWAY_SANITIZE STREQUAL "thread") # It has one thread.
   expertway_test(rows_test)

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "support/cluster.hpp"
 #include "support/ranks.hpp"
 
 namespace expertway::test {
@@ -18,6 +19,14 @@ TEST_P(RoundTrip, MatchesTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(Cpu, RoundTrip, testing::ValuesIn(scenarios()),
                          [](const auto& scenario) { return scenario.param.name; });
+
+class AcrossNodes : public testing::TestWithParam<Cluster> {};
+GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(AcrossNodes);  // A build may have no network.
+
+TEST_P(AcrossNodes, RoundTripsMatchTheReference) { run_scenarios(GetParam()); }
+
+INSTANTIATE_TEST_SUITE_P(Cpu, AcrossNodes, testing::ValuesIn(clusters()),
+                         [](const auto& cluster) { return cluster.param.name; });
 
 }  // namespace
 }  // namespace expertway::test

@@ -18,6 +18,9 @@ using Values = std::vector<double>;
 /// What an expert multiplies by. Like all values here it is a small integer, so that sums are exact even in BF16.
 double gain(int expert) { return 1 + (expert % 3); }
 
+/// What a rank sends home for a column. In the compact layout it has one for other ranks' columns too.
+double value_for(int rank, int token, int column) { return 1 + rank + (10 * column) + (100 * token); }
+
 /// One rank's inputs, which any rank can work out.
 struct Inputs {
   Inputs(const Scenario& scenario, int rank, int routing_seed, int row_seed) {
@@ -53,18 +56,29 @@ class Trip {
     const Inputs& mine = inputs_[rank_];
     x = upload(scenario.format.encode(mine.x), scenario.format.dtype, {mine.tokens, scenario.hidden});
     ids = upload(std::as_bytes(std::span(mine.ids)), DType::kInt32, {mine.tokens, kTopk});
-    weights = upload(kFloat32.encode(mine.weights), DType::kFloat32, {mine.tokens, kTopk});
+    weights_ = upload(kFloat32.encode(mine.weights), DType::kFloat32, {mine.tokens, kTopk});
+    if (!scenario.late_weights) weights = weights_;
   }
 
   /// Checks the batch, and gives the experts' output for it.
-  [[nodiscard]] Tensor run_experts(const Batch& batch) const {
-    Values rows = scenario_.format.decode(download(batch.x));
-    if (scenario_.layout == Layout::kCompact) {
-      run_compact(batch, rows);
-    } else {
-      run_by_expert(batch, rows);
+  [[nodiscard]] Tensor run_experts(const Batch& batch) {
+    Values rows = received_rows(batch);
+    const bool compact = scenario_.layout == Layout::kCompact;
+    Values values(rows.size() / hidden_ * (compact ? kTopk : 1));
+    compact ? run_compact(batch, rows, values) : run_by_expert(batch, rows, values);
+
+    combine = {.sum = scenario_.sum, .add_values = scenario_.extras == Extras::kAddedValues};
+    if (scenario_.late_weights) combine.topk_weights = weights_;
+    std::fill_n(combine.bias.begin(), scenario_.biases, x);
+    if (scenario_.extras != Extras::kNone) {
+      combine.values = batch.weights;
+      if (!batch.weights) combine.values = Tensor::view(nullptr, DType::kFloat32, memory_.device, {std::ssize(values)});
+      fill(combine.values, kFloat32.encode(values));
+      combine.out_values = weights_;
+      fill(combine.out_values, kFloat32.encode(Values(inputs_[rank_].ids.size(), -1)));
     }
     Tensor y = batch.x;
+    y.dtype = scenario_.format.dtype;
     fill(y, scenario_.format.encode(rows));
     return y;
   }
@@ -72,20 +86,49 @@ class Trip {
   void check_combined(const Tensor& out) const {
     const Inputs& mine = inputs_[rank_];
     Values expected = mine.x;
-    for (int token = 0; token < mine.tokens; ++token) scale(expected, token, weighted_gain(mine, token, 0, kExperts));
+    for (int token = 0; token < mine.tokens; ++token) {
+      scale(expected, token, scenario_.biases + weighted_gain(mine, token, 0, kExperts));
+    }
     EXPECT_EQ(scenario_.format.decode(download(out)), expected);
+    if (scenario_.extras != Extras::kNone) check_values();
   }
 
   Tensor x;
   Tensor ids;
-  Tensor weights;
+  Tensor weights;          // For dispatch.
+  CombineOptions combine;  // After `run_experts`.
 
  private:
+  /// With scales that are powers of two, FP8 holds the inputs exactly.
+  [[nodiscard]] Values received_rows(const Batch& batch) const {
+    if (!scenario_.fp8) return scenario_.format.decode(download(batch.x));
+    constexpr size_t kGroup = 128;
+    Values rows = kE4m3.decode(download(batch.x));
+    const Values scales = kFloat32.decode(download(batch.scales));
+    const size_t groups = (hidden_ + kGroup - 1) / kGroup;
+    for (size_t i = 0; i < rows.size(); ++i) rows[i] *= scales.at((i / hidden_ * groups) + (i % hidden_ / kGroup));
+    return rows;
+  }
+
+  void check_values() const {
+    const Inputs& mine = inputs_[rank_];
+    Values expected(mine.ids.size());
+    for (int rank = 0; rank < std::ssize(inputs_); ++rank) {
+      const auto [first, end] = expert_range(kExperts, static_cast<int>(inputs_.size()), rank);
+      for (int choice = 0; choice < std::ssize(mine.ids); ++choice) {
+        const bool counts = combine.add_values ? weighted_gain(mine, choice / kTopk, first, end) > 0
+                                               : mine.ids[choice] >= first && mine.ids[choice] < end;
+        if (counts) expected[choice] += value_for(rank, choice / kTopk, choice % kTopk);
+      }
+    }
+    EXPECT_EQ(kFloat32.decode(download(combine.out_values)), expected);
+  }
+
   // Within an expert, rows are in the order of their ranks and tokens.
-  void run_by_expert(const Batch& batch, Values& rows) const {
+  void run_by_expert(const Batch& batch, Values& rows, Values& values) const {
     const std::vector<int32_t> offsets = download<int32_t>(batch.routing->offsets);
     const std::vector<int32_t> counts = download<int32_t>(batch.routing->counts);
-    const Values row_weights = kFloat32.decode(download(batch.weights));
+    const Values row_weights = weights ? kFloat32.decode(download(batch.weights)) : Values{};
     for (int expert = first_expert_; expert < end_expert_; ++expert) {
       const int first = offsets.at(expert - first_expert_);
       EXPECT_EQ(first % scenario_.alignment, 0);
@@ -94,7 +137,8 @@ class Trip {
         for (int choice = 0; choice < std::ssize(source.ids); ++choice) {
           if (source.ids[choice] != expert) continue;
           ASSERT_EQ(row_of(rows, row), row_of(source.x, choice / kTopk)) << "row " << row;
-          ASSERT_EQ(row_weights.at(row), source.weights[choice]) << "row " << row;
+          ASSERT_TRUE(!weights || row_weights.at(row) == source.weights[choice]) << "row " << row;
+          values.at(row) = value_for(rank_, choice / kTopk, choice % kTopk);
           scale(rows, row++, gain(expert));
         }
       }
@@ -102,7 +146,7 @@ class Trip {
     }
   }
 
-  void run_compact(const Batch& batch, Values& rows) const {
+  void run_compact(const Batch& batch, Values& rows, Values& values) const {
     const std::vector<int32_t> local_ids = download<int32_t>(batch.ids);
     std::vector<int32_t> source_ends;
     int row = 0;
@@ -115,6 +159,7 @@ class Trip {
           const int id = source.ids[(token * kTopk) + column];
           const bool local = id >= first_expert_ && id < end_expert_;
           ASSERT_EQ(local_ids.at((row * kTopk) + column), local ? id - first_expert_ : -1) << "row " << row;
+          values.at((row * kTopk) + column) = value_for(rank_, token, column);
         }
         scale(rows, row++, total);
       }
@@ -167,7 +212,17 @@ class Trip {
   int first_expert_ = 0;
   int end_expert_ = 0;
   std::vector<Inputs> inputs_;
+  Tensor weights_;
 };
+
+/// With the smallest window. The largest batches then go round its ring several times, and the smallest still fit.
+Scenario streamed(Scenario scenario) {
+  scenario.name += "Streamed";
+  scenario.max_tokens = 110;
+  scenario.hidden = scenario.fp8 ? 1024 : 512;
+  scenario.window_bytes = 1 << 18;
+  return scenario;
+}
 
 }  // namespace
 
@@ -180,14 +235,29 @@ std::vector<Scenario> scenarios() {
     all.push_back({.name = name + "Static", .layout = layout, .exact = false});
     all.push_back({.name = name + "SplitExact", .layout = layout, .split = true});
     all.push_back({.name = name + "SplitStatic", .layout = layout, .exact = false, .split = true});
-    all.push_back(
-        {.name = name + "Streamed", .layout = layout, .max_tokens = 300, .hidden = 512, .window_bytes = 1 << 18});
+    all.push_back(streamed({.name = name, .layout = layout}));
   }
-  all.push_back({.name = "SplitStreamed", .split = true, .max_tokens = 300, .hidden = 512, .window_bytes = 1 << 18});
+  all.push_back(streamed({.name = "Split", .split = true}));
   all.push_back({.name = "AlignedOneThread", .alignment = 16, .format = kFloat32, .sms = 1});
   all.push_back({.name = "OddWidthFourThreads", .format = kFloat16, .hidden = 37, .sms = 4});
   all.push_back({.name = "SumByColumn", .sum = Sum::kByColumn});
-  all.push_back({.name = "SumAtHome", .sum = Sum::kAtHome});
+  all.push_back({.name = "RowsOfSeveralPieces", .max_tokens = 6, .hidden = 4000});
+  all.push_back(
+      {.name = "FewerTokensThanThreads", .extras = Extras::kValues, .max_tokens = 2, .hidden = 1100, .sms = 4});
+  all.push_back({.name = "WideFp8", .fp8 = true, .max_tokens = 6, .hidden = 1200});
+  for (const Scenario& scenario : std::initializer_list<Scenario>{
+           {.name = "SumAtHome", .sum = Sum::kAtHome},
+           {.name = "Fp8", .fp8 = true},
+           {.name = "LateWeights", .late_weights = true},
+           {.name = "SplitLateWeights", .split = true, .late_weights = true},
+           {.name = "ValuesAndBiases", .extras = Extras::kValues, .biases = 2},
+           {.name = "ValuesAtHome", .sum = Sum::kAtHome, .extras = Extras::kValues, .biases = 1},
+           {.name = "LateWeightsAtHome", .sum = Sum::kAtHome, .late_weights = true},
+           {.name = "CompactValues", .layout = Layout::kCompact, .extras = Extras::kValues},
+           {.name = "AddedValues", .layout = Layout::kCompact, .extras = Extras::kAddedValues}}) {
+    all.push_back(scenario);
+    all.push_back(streamed(scenario));
+  }
   return all;
 }
 
@@ -198,34 +268,42 @@ void run_round_trips(const Group& group, const Scenario& scenario, const Memory&
                             .max_tokens = scenario.exact ? 0 : scenario.max_tokens,
                             .device = memory.device,
                             .sms = scenario.sms,
-                            .window_bytes = scenario.window_bytes});
-  const DispatchOptions dispatch{.layout = scenario.layout, .alignment = scenario.alignment};
-  const CombineOptions combine{.sum = scenario.sum};
+                            .window_bytes = scenario.window_bytes,
+                            .mode = scenario.mode});
+  const DispatchOptions replay{.quantize = scenario.fp8 ? Quantize::kFp8 : Quantize::kNone,
+                               .scale_format = scenario.fp8 ? ScaleFormat::kPowerOfTwo : ScaleFormat::kFloat};
+  DispatchOptions dispatch = replay;
+  dispatch.layout = scenario.layout;
+  dispatch.alignment = scenario.alignment;
+  const auto come_home = [&](Trip& trip, const Batch& batch) {
+    const Tensor y = trip.run_experts(batch);
+    trip.check_combined(exchange.combine(y, batch, trip.combine));
+  };
 
-  for (int seed = 0; seed < 4; seed += 2) {
-    const Trip a(group, scenario, memory, seed, 0);
-    const Trip b(group, scenario, memory, seed + 1, 0);
+  for (const int seed : scenario.seeds) {
+    Trip a(group, scenario, memory, seed, 0);
+    Trip b(group, scenario, memory, seed + 1, 0);
     Batch batch_a;
     if (scenario.split) {
       auto sent_a = exchange.send_dispatch(a.x, a.ids, a.weights, dispatch);
       auto sent_b = exchange.send_dispatch(b.x, b.ids, b.weights, dispatch);
       batch_a = sent_a.receive();
       const Tensor y_a = a.run_experts(batch_a);
-      auto returned_a = exchange.send_combine(y_a, batch_a, combine);
+      auto returned_a = exchange.send_combine(y_a, batch_a, a.combine);
       const Tensor y_b = b.run_experts(sent_b.receive());
-      auto returned_b = exchange.send_combine(y_b, sent_b.result(), combine);
+      auto returned_b = exchange.send_combine(y_b, sent_b.result(), b.combine);
       a.check_combined(returned_a.receive());
       b.check_combined(returned_b.receive());
     } else {
       batch_a = exchange.dispatch(a.x, a.ids, a.weights, dispatch);
       const Batch batch_b = exchange.dispatch(b.x, b.ids, b.weights, dispatch);
-      b.check_combined(exchange.combine(b.run_experts(batch_b), batch_b, combine));
-      a.check_combined(exchange.combine(a.run_experts(batch_a), batch_a, combine));
+      come_home(b, batch_b);
+      come_home(a, batch_a);
     }
 
-    const Trip again(group, scenario, memory, seed, 1);
-    const Batch replayed = exchange.dispatch(again.x, batch_a.routing, again.weights);
-    again.check_combined(exchange.combine(again.run_experts(replayed), replayed, combine));
+    Trip again(group, scenario, memory, seed, 1);
+    come_home(again, exchange.dispatch(again.x, batch_a.routing, again.weights, replay));
+    exchange.barrier();
   }
   exchange.synchronize();
 }

@@ -11,6 +11,9 @@
 
 namespace expertway::test {
 
+/// What combine takes home beside the rows.
+enum class Extras : uint8_t { kNone, kValues, kAddedValues };
+
 struct Scenario {
   std::string name;
   Layout layout = Layout::kGrouped;
@@ -19,10 +22,16 @@ struct Scenario {
   int alignment = 1;
   Format format = kBFloat16;
   Sum sum = Sum::kByRank;
+  bool fp8 = false;           // Dispatch casts the rows.
+  bool late_weights = false;  // They are given to combine.
+  Extras extras = Extras::kNone;
+  int biases = 0;
   int max_tokens = 24;
   int hidden = 200;
   int sms = 2;
   int64_t window_bytes = 4 << 20;
+  Mode mode = Mode::kAuto;
+  std::vector<int> seeds{0, 2};  // Each is for two routings: its own and the next.
 };
 
 std::vector<Scenario> scenarios();

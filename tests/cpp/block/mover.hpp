@@ -1,0 +1,97 @@
+// A simulated warp's work on a piece of a row. Each lane moves a part, and checks what cuda/mover.cuh assumes.
+#pragma once
+
+#include <array>
+#include <cstring>
+
+#include "core/calls.hpp"
+#include "core/fp8_scale.hpp"
+#include "core/team.hpp"
+#include "cpu/rows.hpp"
+#include "cuda/kernels.hpp"
+#include "scheduler.hpp"
+
+namespace expertway::test::block {
+
+inline constexpr uint8_t kGarbage = 0xA5;
+
+template <int kLanes>
+class Mover {
+ public:
+  static constexpr PieceSizes kPieces = cuda::kStreamingPieces;
+  static constexpr bool kTailWithRow = kPieces.tail_with_row;
+
+  Mover(int lane, bool aligned) : lane_(lane), aligned_(aligned) {}
+
+  [[nodiscard]] int lane() const { return lane_; }
+
+  template <class Target, class Meanwhile>
+  void copy(Copy /*kind*/, const std::byte* from, Range bytes, int targets, Target target, Meanwhile meanwhile) const {
+    const Range mine = begin(bytes, kPieces.copy_bytes, kVectorBytes);
+    meanwhile();
+    if (mine.count == 0) return;
+    for (int nth = 0; nth < targets; ++nth) std::memcpy(vectors(target(nth), mine), vectors(from, mine), mine.count);
+  }
+
+  void cast(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, Range elements,
+            ScaleFormat format) const {
+    const Range mine = begin(elements, kPieces.cast_elements, kScaleGroup);
+    share_among_lanes(0);  // The GPU's lanes find the largest magnitudes together.
+    if (mine.count == 0) return;
+    const int64_t first = mine.first;
+    const int scale_bytes = format == ScaleFormat::kUe8m0 ? 1 : 4;
+    cpu::cast_row(vectors(to, mine), scales + (first / kScaleGroup * scale_bytes), from + (first * size_of(dtype)),
+                  dtype, mine.count, format);
+  }
+
+  void sum(Copy /*kind*/, std::byte* to, DType dtype, Range bytes, const Term* terms, int count) const {
+    const Range mine = begin(bytes, kPieces.sum_bytes, kVectorBytes);
+    if (mine.count == 0) return;
+    std::array<cpu::WeightedRow, kMaxTopk + CombineCall::kMostBiases> rows;
+    for (int nth = 0; nth < count; ++nth) rows.at(nth) = {vectors(terms[nth].row, mine), terms[nth].weight};
+    cpu::sum_rows(vectors(to, mine), std::span(rows).first(count), dtype, mine.count / size_of(dtype), false);
+  }
+
+  void fill(std::byte* to, Range bytes, uint8_t value) const {
+    const Range mine = begin(bytes, kMaxRowBytes, kVectorBytes);
+    if (mine.count > 0) std::memset(vectors(to, mine), value, mine.count);
+  }
+
+  /// The GPU drops whole lines from its cache, which leaves anything in them.
+  void forget(const Term* terms, int count, Range bytes) const {
+    sync_lanes();
+    const Range mine = begin(bytes, kPieces.sum_bytes, kLineBytes);
+    for (int nth = 0; nth < count && mine.count > 0; ++nth) {
+      if (terms[nth].in_window == 0) continue;
+      auto* lines = const_cast<std::byte*>(terms[nth].row) + mine.first;
+      if (reinterpret_cast<uintptr_t>(lines) % kLineBytes != 0) fail("a slot does not begin on a cache line");
+      std::memset(lines, kGarbage, round_up(mine.count, kLineBytes));
+    }
+  }
+
+ private:
+  static constexpr int kVectorBytes = 16;
+
+  /// Returns this lane's part of a piece.
+  [[nodiscard]] Range begin(Range piece, int most, int unit) const {
+    if (piece.count > most) fail("a piece is longer than a warp can move");
+    if (has_strayed()) fail("a lane moves a row after a wait, without having rejoined its warp");
+    const int length = round_up(divide_up(piece.count, kLanes), unit);
+    const Range mine = piece.part(lane_ * length, length);
+    if (mine.count > 0) stumble();
+    return mine;
+  }
+
+  template <class Byte>
+  Byte* vectors(Byte* row, Range part) const {
+    if (aligned_ && (reinterpret_cast<uintptr_t>(row + part.first) | part.count) % kVectorBytes != 0) {
+      fail("an aligned kernel would move a vector that is misaligned, or that passes the end of its row");
+    }
+    return row + part.first;
+  }
+
+  int lane_;
+  bool aligned_;
+};
+
+}  // namespace expertway::test::block
