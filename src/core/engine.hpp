@@ -93,7 +93,10 @@ class Engine {
  private:
   template <class AnyCall>
   void launch(const Crossed<AnyCall>& call, Stream stream) {
-    network_ ? backend_->launch(call, stream) : backend_->launch(static_cast<const AnyCall&>(call), stream);
+    if (!network_) return backend_->launch(static_cast<const AnyCall&>(call), stream);
+    backend_->launch(call, stream);
+    // A kernel cannot wake the proxy, and after a send half no caller is left to help it.
+    if (config_.device != kCpu || call.steps == kSend) network_->proxy().wake();
   }
   [[nodiscard]] Crossed<Call> rowless_call() const { return {common_, network_ ? network_->crossing() : Crossing{}}; }
   void announce_finished(Stream stream);

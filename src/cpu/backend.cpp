@@ -1,7 +1,5 @@
 #include "core/backend.hpp"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <climits>
 #include <type_traits>
@@ -10,17 +8,13 @@
 #include "cpu/team.hpp"
 #include "cross/combine.hpp"
 #include "cross/dispatch.hpp"
+#include "memory/system.hpp"
 
 namespace expertway {
 namespace {
 
 // More threads than this seldom find more memory bandwidth.
 constexpr int kMostDefaultThreads = 8;
-
-int usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 struct OneThread {
   static Capabilities capabilities(int sharers) {

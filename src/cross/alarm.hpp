@@ -3,7 +3,6 @@
 
 #include "core/alarm.hpp"
 #include "cross/crossing.hpp"
-#include "net/proxy.hpp"
 
 namespace expertway {
 

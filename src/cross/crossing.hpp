@@ -10,12 +10,9 @@
 #include "core/calls.hpp"
 #include "cross/topology.hpp"
 #include "net/port.hpp"
+#include "net/proxy.hpp"
 
 namespace expertway {
-
-namespace net {
-class Proxy;
-}
 
 /// Rounds of a guest's rows that its relay has slots for.
 inline constexpr int kStandInRounds = 2;
@@ -100,6 +97,13 @@ class CrossingTeam : public Team {
 
   [[nodiscard]] EXPERTWAY_SHARED const Crossing& crossing() const { return crossing_; }
   [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return crossing_.desk->topology; }
+
+  EXPERTWAY_SHARED bool pause(uint32_t spins) {
+#ifndef __CUDA_ARCH__
+    crossing_.proxy->help();
+#endif
+    return Team::pause(spins);
+  }
 
  private:
   const Crossing& crossing_;

@@ -3,7 +3,6 @@
 
 #include "core/channel.hpp"
 #include "cross/crossing.hpp"
-#include "net/proxy.hpp"
 
 namespace expertway {
 
@@ -139,7 +138,7 @@ class Gateway {
     channel_.wait(Phase::kQueue, write.peer, [&] { return room = port().has_room(ring, ticket); });
     if (room) port().publish(ring, ticket, write);
 #ifndef __CUDA_ARCH__
-    team_.crossing().proxy->wake();
+    if (!team_.crossing().proxy->help()) team_.crossing().proxy->wake();
 #endif
   }
 

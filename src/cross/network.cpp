@@ -23,10 +23,12 @@ constexpr int kCpuSegmentRoutes = 1 << 16;
 constexpr int kOutboxShares = 2;
 constexpr int kInboxShares = 3;
 
-/// Half as much again as the window for each link, with which the default window's decode batch fits either way.
+/// A window holds a batch if each link has two and a half times its bytes. The default one holds nearly two decode
+/// batches, of which one is enough here.
 int64_t default_bytes(int64_t window_bytes, const Extent& extent) {
-  return std::clamp(window_bytes * 3 / 2 * std::max(extent.sites, extent.guests), kLeastDefaultBytes,
-                    kMostDefaultBytes);
+  const int64_t link_bytes = window_bytes * (window_bytes > kDefaultWindowBytes ? 5 : 3) / 2;
+  const int64_t most = std::clamp(4 * window_bytes, kMostDefaultBytes, kMostNetworkBytes);
+  return std::clamp(link_bytes * std::max(extent.sites, extent.guests), kLeastDefaultBytes, most);
 }
 
 }  // namespace

@@ -11,7 +11,6 @@
 #include "cuda/proxy_access.hpp"
 #include "memory/cuda_driver.hpp"
 #include "memory/node.hpp"
-#include "net/proxy.hpp"
 
 namespace expertway {
 namespace {
@@ -228,7 +227,6 @@ class CudaBackend final : public Backend {
 
   template <class AnyCall>
   void cross(const void* kernel, const Crossed<AnyCall>& call, Stream stream) {
-    call.crossing.proxy->wake();
     launch_in_order({kernel, cuda::kCrossingThreads, call.scratch_bytes}, call, stream);
   }
 

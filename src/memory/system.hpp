@@ -1,6 +1,7 @@
 // Small wrappers of Linux calls.
 #pragma once
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -41,6 +42,11 @@ class Descriptor {
  private:
   int number_ = -1;
 };
+
+inline int usable_cores() {
+  cpu_set_t cores;
+  return sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
+}
 
 inline uint64_t random_name() {
   std::random_device source;

@@ -85,7 +85,9 @@ class FabricProxy final : public Proxy {
     together(group, [&] {
       settings = read_settings();
       hub_ = std::make_unique<Hub>(group, config);
-      provider_ = find_provider(settings, needs_of(places, group.rank, config.gpu.get(), settings));
+      const ProviderNeeds needs = needs_of(places, group.rank, config.gpu.get(), settings);
+      provider_ = find_provider(settings, needs);
+      short_of_cores_ = !config.gpu && usable_cores() < needs.user.host_ranks * (1 + settings.threads);
       endpoints = open_endpoints(settings.threads);
       for (size_t nic = 0; nic < provider_.nics.size(); ++nic) {
         for (const Endpoints& of_thread : endpoints) cards.push_back(of_thread[nic]->card());
@@ -127,6 +129,12 @@ class FabricProxy final : public Proxy {
 
   void wake() override {
     for (const auto& worker : workers_) worker->wake();
+  }
+
+  bool help() override {
+    if (!short_of_cores_) return false;
+    for (const auto& worker : workers_) worker->help();
+    return true;
   }
 
   bool drain() override { return run(Errand::kDrain); }
@@ -203,6 +211,11 @@ class FabricProxy final : public Proxy {
     const std::scoped_lock lock(errand_mutex_);
     std::array<std::future<bool>, kRings> answers;
     for (size_t index = 0; index < workers_.size(); ++index) answers[index] = workers_[index]->ask(errand);
+    const auto answered = [](const std::future<bool>& answer) {
+      return !answer.valid() || answer.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+    };
+    // Most drains have nothing to wait for, and then need no switch of threads.
+    if (!help() || !std::ranges::all_of(answers, answered)) wake();
     bool done = true;
     for (size_t index = 0; index < workers_.size(); ++index) done &= answers[index].get();
     return done && breakage().empty();
@@ -210,6 +223,7 @@ class FabricProxy final : public Proxy {
 
   std::unique_ptr<Hub> hub_;
   Provider provider_;
+  bool short_of_cores_ = false;
   std::mutex errand_mutex_;
   std::vector<std::unique_ptr<Worker>> workers_;
 };

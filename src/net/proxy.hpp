@@ -40,6 +40,9 @@ class Proxy {
 
   /// Says that there is, or soon will be, something on the board. Without it a sleeping proxy looks within 1 ms.
   virtual void wake() = 0;
+  /// Where a CPU has too few cores for the proxy's threads, does their pending work on this one and returns true. They
+  /// then stand back until `wake`, for as long as such calls keep coming.
+  virtual bool help() = 0;
 
   /// Waits until every command published so far, in any ring, has been delivered and has had its signal sent, and
   /// likewise a raised notice. This is no barrier: it does not wait for any peer to look.

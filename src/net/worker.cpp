@@ -48,29 +48,54 @@ std::future<bool> Worker::ask(Errand errand) {
   std::future<bool> answer = request_.answer.get_future();
   // Publishes the request, and the commands that the caller has seen published. Partner: `take_request`.
   asked_.store(true, std::memory_order_release);
-  wake();
   return answer;
+}
+
+void Worker::wake() {
+  helped_.store(false, std::memory_order_relaxed);
+  doorbell_.ring();
+}
+
+void Worker::help() {
+  helped_.store(true, std::memory_order_relaxed);
+  if (const std::unique_lock lock(turn_mutex_, std::try_to_lock); lock) {
+    while (guarded_turn()) {
+    }
+  }
 }
 
 void Worker::run(const std::stop_token& stop) {
   const std::stop_callback wake_to_stop(stop, [this] { wake(); });
+  while (!stop.stop_requested()) {
+    descriptors_.clear();
+    std::chrono::nanoseconds rest = kLongSleep;
+    if (!helped_.exchange(false, std::memory_order_relaxed)) {
+      const std::scoped_lock lock(turn_mutex_);
+      if (guarded_turn()) continue;
+      rest = prepare_rest();
+    }
+    if (rest == 0ns) {
+      std::this_thread::yield();
+    } else if (doorbell_.sleep(descriptors_, rest)) {
+      const std::scoped_lock lock(turn_mutex_);
+      last_busy_ = Clock::now();
+    }
+  }
+}
+
+bool Worker::guarded_turn() {
   try {
-    while (!stop.stop_requested()) {
-      if (turn()) {
-        last_busy_ = now_;
-      } else {
-        rest();
-      }
+    if (!broken_ && turn()) {
+      last_busy_ = now_;
+      return true;
     }
   } catch (const std::exception& error) {
-    hub_.break_link(hub_.rank, fmt::format("the proxy thread failed: {}", error.what()));
+    broken_ = true;
+    hub_.break_link(hub_.rank, fmt::format("the proxy failed: {}", error.what()));
   }
   // Nothing more can be done, but those who ask need an answer.
-  while (!stop.stop_requested()) {
-    if (take_request() || drain_) answer(false);
-    descriptors_.clear();
-    doorbell_.sleep(descriptors_, kLongSleep);
-  }
+  if (broken_ && (take_request() || drain_)) answer(false);
+  return false;
 }
 
 bool Worker::turn() {
@@ -148,23 +173,20 @@ void Worker::check_drain() {
 
 void Worker::answer(bool done) { std::exchange(drain_, nullptr)->request.answer.set_value(done); }
 
-void Worker::rest() {
-  if (hub_.config.gpu && now_ - last_busy_ < kGpuSpin) {
-    std::this_thread::yield();
-    return;
-  }
-  descriptors_.clear();
+/// Lists what to wait for, and returns for how long at most.
+std::chrono::nanoseconds Worker::prepare_rest() {
+  if (broken_) return kLongSleep;
+  if (hub_.config.gpu && now_ - last_busy_ < kGpuSpin) return 0ns;
   bool announced = !staging_.copying();
   for (const auto& endpoint : endpoints_) {
-    if (!endpoint->may_wait()) return;
+    if (!endpoint->may_wait()) return 0ns;
     if (const std::optional<int> descriptor = endpoint->wait_descriptor()) {
       descriptors_.push_back({*descriptor, POLLIN, 0});
     } else {
       announced = false;
     }
   }
-  const bool alert = !announced && now_ - last_busy_ < kAlert;
-  if (doorbell_.sleep(descriptors_, alert ? kShortSleep : kLongSleep)) last_busy_ = Clock::now();
+  return !announced && now_ - last_busy_ < kAlert ? kShortSleep : kLongSleep;
 }
 
 }  // namespace expertway::net

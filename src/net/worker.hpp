@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <future>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -28,8 +29,12 @@ class Worker {
   Worker(Hub& hub, const Provider& provider, Endpoints endpoints, const std::vector<Route>& routes, int index,
          int count);
 
-  void wake() { doorbell_.ring(); }
-  /// One at a time. The answer always comes; it is false if the errand was given up.
+  void wake();
+  /// Takes a turn on the caller's thread, unless one is being taken. Until `wake`, or until callers have stayed away
+  /// for a millisecond, the worker's own thread then leaves the work to them.
+  void help();
+  /// One at a time, and a `wake` or `help` must follow. The answer always comes; it is false if the errand was given
+  /// up.
   std::future<bool> ask(Errand errand);
 
  private:
@@ -48,6 +53,7 @@ class Worker {
   };
 
   void run(const std::stop_token& stop);
+  bool guarded_turn();
   bool turn();
   bool poll_endpoints();
   bool read_board();
@@ -55,25 +61,28 @@ class Worker {
   void begin_errand();
   void check_drain();
   void answer(bool done);
-  void rest();
+  std::chrono::nanoseconds prepare_rest();
 
   Hub& hub_;
   Endpoints endpoints_;
   std::vector<RingReader> rings_;
   bool notice_due_;
 
-  // Only the thread touches these.
+  std::vector<pollfd> descriptors_;  // The thread's own.
+
+  std::mutex turn_mutex_;  // Guards the endpoints, the rings and these.
+  bool broken_ = false;
   Staging staging_;
   Sender sender_;
   Receiver receiver_;
   Events events_;
-  std::vector<pollfd> descriptors_;
   std::unique_ptr<Drain> drain_;
   Clock::time_point now_;
   Clock::time_point last_busy_;
 
-  Request request_{};  // The thread's while `asked_` is set.
+  Request request_{};  // The worker's while `asked_` is set.
   std::atomic<bool> asked_ = false;
+  std::atomic<bool> helped_ = false;  // Only a hint.
   Doorbell doorbell_;
   std::jthread thread_;  // Last, so that it ends first.
 };
