@@ -7,8 +7,8 @@
 
 namespace expertway {
 
-/// Env files leave quotes and Windows line ends in a value, and scripts leave a separator at its end.
-inline constexpr std::string_view kPadding = " \t\r\n\"',;";
+/// Env files leave quotes and Windows line ends in a value, and scripts leave brackets or a separator.
+inline constexpr std::string_view kPadding = " \t\r\n\"',;[]";
 
 /// One that has a value.
 struct Variable {
