@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "expertway/exchange.hpp"
 #include "memory/cuda_driver.hpp"
 #include "support/round_trip.hpp"
 #include "support/window_checks.hpp"
@@ -72,6 +73,17 @@ TEST_F(Gpu, WindowsReachEachOtherEvenAfterLackOfMemory) {
 }
 
 TEST_F(Gpu, RoundTripsOfTwoRanks) { run_ranks(Launch::kProcesses, 2, run_every_scenario); }
+
+TEST_F(Gpu, RoundTripsAcrossNodes) {
+  if (!built_with_network()) GTEST_SKIP() << "Expertway was built without the network transport";
+  run_ranks(Launch::kProcesses, 3, [](const Group& group) {
+    setenv("EXPERTWAY_NODE", group.rank == 1 ? "b" : "a", 1);
+    const Device device = use_gpu(group.rank).device;
+    expect_error(ErrorCode::kSystem, "EXPERTWAY_GPU_NETWORK=1", [&] { Exchange(group, {.device = device}); });
+    setenv("EXPERTWAY_GPU_NETWORK", "1", 1);
+    run_every_scenario(group);
+  });
+}
 
 // In this process, where any debugger or sanitizer sees it. It must therefore be the last test.
 TEST_F(Gpu, RoundTripsOfOneRank) { run_ranks(Launch::kThreads, 1, run_every_scenario); }
