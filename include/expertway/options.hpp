@@ -46,6 +46,8 @@ struct Config {
   uint64_t first_call = 0;     ///< Where call numbers start, so that tests can cross their wrap.
   Mode mode = Mode::kAuto;
   int64_t network_bytes = 0;  ///< This rank's buffers for other nodes, beside its window. Zero chooses.
+  /// On the CPU, a call that waits for a peer asks this every 50 ms, on the caller's thread. True ends the exchange.
+  std::function<bool()> interrupted;
 };
 
 enum class Layout : uint8_t {

@@ -1,5 +1,4 @@
-// expertway._native. Every call into the library releases the GIL: it may wait for a peer, or for a thread that is
-// inside the library and needs the GIL to allocate.
+// expertway._native.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -12,6 +11,7 @@
 
 #include "core/require.hpp"
 #include "expertway/exchange.hpp"
+#include "gil.hpp"
 #include "options.hpp"
 #include "torch.hpp"
 
@@ -19,12 +19,6 @@ namespace expertway::python {
 namespace {
 
 using nb::literals::operator""_a;
-
-template <class Work>
-auto without_gil(Work work) {
-  const nb::gil_scoped_release released;
-  return work();
-}
 
 struct PyRouting {
   std::shared_ptr<const Routing> routing;
@@ -80,6 +74,7 @@ class PyExchange {
   template <class Work>
   auto use(Work work) -> decltype(work(std::declval<Exchange&>())) {
     if (!exchange_) raise(ErrorCode::kInvalidArgument, "the exchange is closed");
+    require_outside_handler();
     Exchange exchange = *exchange_;
     return without_gil([&] { return work(exchange); });
   }
@@ -101,8 +96,8 @@ class PyExchange {
 };
 
 void bind_errors(nb::module_& module) {
-  constexpr std::array kNames{"InvalidArgumentError", "Error",      "PeerTimeoutError",
-                              "MismatchError",        "BadIdError", "CapacityError"};  // By ErrorCode.
+  constexpr std::array kNames{"InvalidArgumentError", "Error",         "PeerTimeoutError",    "MismatchError",
+                              "BadIdError",           "CapacityError", "CallInterruptedError"};  // By ErrorCode.
   static std::array<PyObject*, kNames.size()> types;
   const auto add = [&](ErrorCode code, nb::handle bases) {
     const auto index = static_cast<size_t>(code);
@@ -112,7 +107,8 @@ void bind_errors(nb::module_& module) {
   };
   const nb::handle base = add(ErrorCode::kSystem, PyExc_RuntimeError);
   add(ErrorCode::kInvalidArgument, nb::make_tuple(base, nb::handle(PyExc_ValueError)));
-  for (const ErrorCode code : {ErrorCode::kTimeout, ErrorCode::kMismatch, ErrorCode::kBadId, ErrorCode::kOverflow}) {
+  for (const ErrorCode code :
+       {ErrorCode::kTimeout, ErrorCode::kMismatch, ErrorCode::kBadId, ErrorCode::kOverflow, ErrorCode::kInterrupted}) {
     add(code, base);
   }
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
@@ -169,6 +165,7 @@ void bind_pending(nb::module_& module, const char* name) {
   nb::class_<PyPending<Result>>(module, name)
       .def("receive",
            [](PyPending<Result>& self) {
+             require_outside_handler();
              without_gil([&self, stream = current_stream(self.device)] { self.pending.receive(stream); });
            })
       .def("result", [](const PyPending<Result>& self) { return to_python(self.pending.result()); })
@@ -203,7 +200,8 @@ void construct(PyExchange* self, int rank, int size, nb::handle all_gather, int 
                                 .allocator = torch_allocator(device),
                                 .first_call = first_call,
                                 .mode = mode_from_python(mode),
-                                .network_bytes = network_bytes});
+                                .network_bytes = network_bytes,
+                                .interrupted = run_signal_handlers});
 }
 
 void bind_exchange(nb::module_& module) {

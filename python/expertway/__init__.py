@@ -5,6 +5,7 @@ from importlib.metadata import version
 from expertway._native import (
     DEFAULT_WINDOW_BYTES,
     BadIdError,
+    CallInterruptedError,
     CapacityError,
     Error,
     InvalidArgumentError,
@@ -26,6 +27,7 @@ __all__ = [
     "DEFAULT_WINDOW_BYTES",
     "BadIdError",
     "Batch",
+    "CallInterruptedError",
     "CapacityError",
     "CombineOptions",
     "DispatchOptions",

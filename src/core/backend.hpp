@@ -71,7 +71,7 @@ class Backend {
   virtual void write(void* to, const void* from, size_t bytes) = 0;
 };
 
-std::unique_ptr<Backend> make_cpu_backend();
+std::unique_ptr<Backend> make_cpu_backend(std::function<bool()> interrupted);
 std::unique_ptr<Backend> make_cuda_backend(Device device);
 
 }  // namespace expertway

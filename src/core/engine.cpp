@@ -35,8 +35,9 @@ void check_config(const Config& config) {
   require(config.device >= kCpu, "device is {}; expected kCpu or a CUDA ordinal", config.device);
 }
 
-std::unique_ptr<Backend> make_backend(Device device) {
-  if (device == kCpu) return make_cpu_backend();
+std::unique_ptr<Backend> make_backend(const Config& config) {
+  const Device device = config.device;
+  if (device == kCpu) return make_cpu_backend(config.interrupted);
 #ifdef EXPERTWAY_WITH_CUDA
   return make_cuda_backend(device);
 #else
@@ -74,7 +75,7 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
   together(group, [&] {
     check_config(config_);
     config_.mode = choose_mode(config_.mode);
-    backend_ = make_backend(config_.device);
+    backend_ = make_backend(config_);
   });
   if (config_.device != kCpu) config_.window_bytes = round_up(config_.window_bytes, kGpuPageBytes);
   require_agreement(group, config_);

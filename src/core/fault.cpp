@@ -84,6 +84,8 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::str
     case Problem::kCorrupt:
       return {ErrorCode::kMismatch,
               fmt::format("rank {} sent the number {}, which is out of range", fault.peer, fault.value)};
+    case Problem::kInterrupted:
+      return {ErrorCode::kInterrupted, "it was interrupted while it waited for a peer"};
     case Problem::kFailedBatch:
       break;
   }

@@ -46,6 +46,7 @@ enum class Problem : uint8_t {
   kFailedBatch,
   kBrokenLink,
   kCorrupt,  // `value` came from `peer` over the network, and is out of range.
+  kInterrupted,
 };
 
 struct Fault {

@@ -28,23 +28,26 @@ struct OneThread {
   }
 
   template <class AnyCall>
-  static void run(const AnyCall& call, int channel, std::byte* scratch) {
+  static void run(const AnyCall& call, int channel, std::byte* scratch, cpu::Interruption& interruption) {
     const Call* peers = nullptr;
     if constexpr (std::is_base_of_v<Call, AnyCall>) peers = &call;
-    cpu::Team team(channel, scratch, peers);
+    cpu::Team team(channel, scratch, peers, &interruption);
     expertway::run(team, call);
   }
 
   template <class AnyCall>
-  static void run(const Crossed<AnyCall>& call, int channel, std::byte* scratch) {
+  static void run(const Crossed<AnyCall>& call, int channel, std::byte* scratch, cpu::Interruption& interruption) {
     const Call* peers = &call;
-    CrossingTeam<cpu::Team> team(call.crossing, channel, scratch, peers);
+    cpu::Interruption* const polled = &interruption;
+    CrossingTeam<cpu::Team> team(call.crossing, channel, scratch, peers, polled);
     expertway::run(team, call);
   }
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cpu_backend() { return std::make_unique<cpu::HostBackend<OneThread>>(); }
+std::unique_ptr<Backend> make_cpu_backend(std::function<bool()> interrupted) {
+  return std::make_unique<cpu::HostBackend<OneThread>>(std::move(interrupted));
+}
 
 }  // namespace expertway

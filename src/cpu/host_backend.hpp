@@ -6,6 +6,7 @@
 #include <cstring>
 #include <new>
 
+#include "core/alarm.hpp"
 #include "core/backend.hpp"
 #include "cpu/rows.hpp"
 #include "cpu/threads.hpp"
@@ -14,11 +15,13 @@
 
 namespace expertway::cpu {
 
-/// `Runner` says what runs a channel: `Runner::run(call, channel, scratch)` does, on the thread that calls it, and
-/// `Runner::capabilities(sharers)` is what it can do when that many ranks share the machine.
+/// `Runner` says what runs a channel: `Runner::run(call, channel, scratch, interruption)` does, on the thread that
+/// calls it, and `Runner::capabilities(sharers)` is what it can do when that many ranks share the machine.
 template <class Runner>
 class HostBackend final : public Backend {
  public:
+  explicit HostBackend(std::function<bool()> interrupted) : interrupted_(std::move(interrupted)) {}
+
   Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) override {
     within_node(group, nodes, [&](const Group& node) { windows_ = map_host_windows(node, window_bytes); });
     const std::vector<Place> places = gather_places(group);
@@ -65,10 +68,18 @@ class HostBackend final : public Backend {
   void run_channels(const AnyCall& call) {
     const size_t lines = divide_up(call.scratch_bytes, kLineBytes);
     scratch_.resize(std::max(scratch_.size(), lines * call.geometry.channels.value));
-    threads_.run(call.geometry.channels.value, [&](int channel) {
-      Runner::run(call, channel, reinterpret_cast<std::byte*>(scratch_.data() + channel * lines));
+    Interruption interruption(interrupted_);
+    const auto job = [&](int channel) {
+      Runner::run(call, channel, reinterpret_cast<std::byte*>(scratch_.data() + channel * lines), interruption);
       finish_stores();
-    });
+    };
+    threads_.run(call.geometry.channels.value, job, interruption);
+    if constexpr (std::is_base_of_v<Call, AnyCall>) {
+      // The wait may have ended by itself just then, but the caller has been told to stop all the same.
+      if (interruption.happened() && claim_failure(call)) {
+        tell_host(call, failure_of(call, {Problem::kInterrupted, 0, 0, 0, 0}));
+      }
+    }
   }
 
   template <class AnyCall>
@@ -78,6 +89,7 @@ class HostBackend final : public Backend {
     if (call.runs(kReceive) || load_word(&report_->failed) != 0) call.crossing.proxy->drain();
   }
 
+  std::function<bool()> interrupted_;
   Windows windows_;
   std::unique_ptr<Report> report_ = std::make_unique<Report>();
   std::vector<Line> scratch_;

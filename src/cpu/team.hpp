@@ -8,6 +8,7 @@
 #include "core/fp8_scale.hpp"
 #include "core/progress.hpp"
 #include "cpu/backoff.hpp"
+#include "cpu/interruption.hpp"
 #include "cpu/rows.hpp"
 
 namespace expertway::cpu {
@@ -20,7 +21,8 @@ class Team {
   static constexpr bool kCrosses = false;
 
   /// `call` is null for a launch that involves no peer.
-  Team(int channel, std::byte* scratch, const Call* call) : channel_(channel), scratch_(scratch), call_(call) {}
+  Team(int channel, std::byte* scratch, const Call* call, Interruption* interruption = nullptr)
+      : channel_(channel), scratch_(scratch), call_(call), interruption_(interruption) {}
 
   [[nodiscard]] int channel() const { return channel_; }
   static int warp() { return 0; }
@@ -63,7 +65,11 @@ class Team {
   [[nodiscard]] bool has_fault() const { return has_fault_; }
   [[nodiscard]] Fault fault() const { return fault_; }
 
-  static bool pause(uint32_t spins) { return back_off(spins); }
+  bool pause(uint32_t spins) {
+    if (!back_off(spins)) return false;
+    if (interruption_ != nullptr && interruption_->poll()) note({Problem::kInterrupted, 0, 0, 0, 0});
+    return true;
+  }
   static int64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
   }
@@ -97,6 +103,7 @@ class Team {
   int channel_;
   std::byte* scratch_;
   const Call* call_;
+  Interruption* interruption_;
   Fault fault_{};
   bool has_fault_ = false;
   ProgressLine own_line_{};

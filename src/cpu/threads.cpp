@@ -2,7 +2,7 @@
 
 namespace expertway::cpu {
 
-void Threads::run(int count, const std::function<void(int)>& job) {
+void Threads::run(int count, const std::function<void(int)>& job, Interruption& interruption) {
   std::unique_lock lock(mutex_);
   for (auto index = static_cast<int>(threads_.size()) + 1; index < count; ++index) {
     threads_.emplace_back(
@@ -16,7 +16,11 @@ void Threads::run(int count, const std::function<void(int)>& job) {
   if (count > 1) begun_.notify_all();
   job(0);
   lock.lock();
-  ended_.wait(lock, [&] { return running_ == 0; });
+  while (!ended_.wait_for(lock, Interruption::kInterval, [&] { return running_ == 0; })) {
+    lock.unlock();
+    interruption.poll();
+    lock.lock();
+  }
 }
 
 void Threads::serve(const std::stop_token& stop, int index, uint64_t served) {

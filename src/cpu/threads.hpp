@@ -7,13 +7,15 @@
 #include <thread>
 #include <vector>
 
+#include "cpu/interruption.hpp"
+
 namespace expertway::cpu {
 
 /// Runs jobs that must all be running at once, since they wait for each other. A queue of tasks would not do.
 class Threads {
  public:
   /// Calls `job(0)` here and `job(1 .. count - 1)` on kept threads, and returns when all have.
-  void run(int count, const std::function<void(int)>& job);
+  void run(int count, const std::function<void(int)>& job, Interruption& interruption);
 
  private:
   void serve(const std::stop_token& stop, int index, uint64_t served);

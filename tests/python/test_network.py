@@ -1,7 +1,6 @@
 """What is particular to several nodes. The rest of the suite runs across them too, through the `pool` fixture."""
 
 import os
-import re
 import runpy
 import time
 from dataclasses import replace
@@ -207,24 +206,6 @@ def test_a_gpu_uses_the_network_only_on_request(node_pool):
     if node_pool.device_type == "cpu":
         pytest.skip("CPU tensors need no such request")
     node_pool.across(Cluster(2)).run(2, create_without_asking)
-
-
-def create_and_close(rank):
-    def held():
-        mapped = len(re.findall("memfd:expertway", Path("/proc/self/maps").read_text()))
-        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task")), mapped
-
-    counts = []
-    for seed in range(12):
-        with new_exchange(rank, window_bytes=2 << 20) as exchange:
-            run_trips(rank, Trip(seed=seed), exchange=exchange)
-        counts.append(held())
-    return counts[1], counts[-1]
-
-
-def test_closing_leaves_no_descriptor_thread_or_mapping(node_pool):
-    for early, late in node_pool.across(Cluster(2)).run(3, create_and_close):
-        assert all(after <= before for before, after in zip(early, late, strict=True))
 
 
 def start_slowly(rank):

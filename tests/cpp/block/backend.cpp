@@ -55,7 +55,7 @@ struct SimulatedBlock {
   }
 
   template <class AnyCall>
-  static void run(const AnyCall& call, int channel, std::byte* scratch) {
+  static void run(const AnyCall& call, int channel, std::byte* scratch, cpu::Interruption& /*interruption*/) {
     if (settings.shape == Shape::kSmall) return run_block<Team<6, 4>>(call, channel, scratch);
     run_block<Team<cuda::kWorkerWarps, 32>>(call, channel, scratch);
   }
@@ -65,8 +65,8 @@ struct SimulatedBlock {
 }  // namespace test::block
 
 // The library is static, so the linker takes this in place of the one in cpu/backend.cpp.
-std::unique_ptr<Backend> make_cpu_backend() {
-  return std::make_unique<cpu::HostBackend<test::block::SimulatedBlock>>();
+std::unique_ptr<Backend> make_cpu_backend(std::function<bool()> interrupted) {
+  return std::make_unique<cpu::HostBackend<test::block::SimulatedBlock>>(std::move(interrupted));
 }
 
 }  // namespace expertway
