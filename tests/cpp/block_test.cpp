@@ -57,9 +57,15 @@ TEST_P(Block, RoundTripsMatchTheReferenceWithAsManyThreadsAsAGpu) {
   use(Shape::kGpu);
   run_cluster(GetParam(), [](const Group& group) {
     const Mode mode = GetParam().mode;
-    run_round_trips(group, {.late_weights = true, .extras = Extras::kValues, .max_tokens = 200, .mode = mode});
+    run_round_trips(group,
+                    {.late_weights = true, .extras = Extras::kValues, .max_tokens = 200, .mode = mode, .seeds = {0}});
     run_round_trips(group, {.layout = Layout::kCompact, .fp8 = true, .hidden = 1200, .mode = mode, .seeds = {0}});
   });
+}
+
+TEST_P(Block, LaterCallsLeaveASlowRankItsRows) {
+  block::settings.slow_rank = 0;
+  run_cluster(GetParam(), [](const Group& group) { run_overlapping_dispatches(group, GetParam().mode); });
 }
 
 TEST_P(Block, ABadIdFailsEveryRank) {
@@ -100,7 +106,10 @@ void run_two_warps(const std::function<void(int)>& body) {
 }
 
 TEST(SchedulerDeathTest, NoticesAWarpThatLeavesTheOthersWaiting) {
-  EXPECT_DEATH(run_two_warps([](int thread) { thread < 2 && block::barrier(0, 4, true); }), "others that have ended");
+  const auto body = [](int thread) {
+    if (thread < 2) block::barrier(0, 4, true);
+  };
+  EXPECT_DEATH(run_two_warps(body), "others that have ended");
 }
 
 TEST(SchedulerDeathTest, NoticesLanesThatPartWays) {

@@ -27,10 +27,11 @@ template <class Team, class AnyCall>
 void run_block(const AnyCall& call, int channel, std::byte* scratch) {
   std::memset(scratch, kGarbage, call.scratch_bytes);
   Shared shared{.channel = channel, .warps = Team::kWarps, .scratch = scratch, .aligned = false};
-  uint32_t seed = (settings.seed * kMaxChannels) + channel;
+  Grid grid{Team::kWarps, Team::kLanes, (settings.seed * kMaxChannels) + channel};
   if constexpr (std::is_base_of_v<RoutedCall, AnyCall>) {
     shared.aligned = call.aligned;
-    seed = (((seed * kMaxRanks) + call.rank) * 997) + static_cast<uint32_t>((call.serial * 16) + call.steps);
+    grid.slow = call.rank == settings.slow_rank;
+    grid.seed = (((grid.seed * kMaxRanks) + call.rank) * 997) + static_cast<uint32_t>((call.serial * 16) + call.steps);
   }
   const auto carry_flags = [&] {
     // Only these two kernels have warps for that.
@@ -38,7 +39,7 @@ void run_block(const AnyCall& call, int channel, std::byte* scratch) {
       shared.carry_flags(call);
     }
   };
-  run({Team::kWarps, Team::kLanes, seed}, [&](int thread) { run_thread<Team>(call, shared, thread); }, carry_flags);
+  run(grid, [&](int thread) { run_thread<Team>(call, shared, thread); }, carry_flags);
   carry_flags();
 }
 

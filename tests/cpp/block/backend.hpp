@@ -13,6 +13,7 @@ enum class Shape : uint8_t {
 struct Settings {
   Shape shape = Shape::kSmall;
   uint32_t seed = 0;
+  int slow_rank = -1;
 };
 
 /// For all exchanges. They may be changed while there are none.

@@ -86,6 +86,7 @@ class Scheduler {
 
   void run(Grid grid, const std::function<void(int)>& body, const std::function<void()>& between) {
     lanes_ = grid.lanes;
+    slow_ = grid.slow;
     body_ = &body;
     random_.seed(grid.seed);
     warps_.resize(grid.warps);
@@ -107,7 +108,8 @@ class Scheduler {
       settle(*current_);
       const bool idle = pauses > 0 && pauses % ready_.size() == 0;
       if (idle || one_in(4 * lanes_)) between();
-      if (idle) cpu::back_off(256 * (pauses / ready_.size()));
+      // A turn of every fiber takes as long as many turns of one thread.
+      if (idle) cpu::back_off(1024 * (pauses / ready_.size()));
       // Other channels, other ranks and the proxy get to act on what the first warps have done without the last.
       if (pauses == 0 && one_in(64 * threads)) std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
@@ -201,6 +203,7 @@ class Scheduler {
       fiber->value = all ? 1 : 0;
     }
     ++meeting.held;
+    if (slow_) std::this_thread::sleep_for(std::chrono::milliseconds(4));
     resume(present);
     present.clear();
   }
@@ -227,6 +230,7 @@ class Scheduler {
   const std::function<void(int)>* body_ = nullptr;
   std::minstd_rand random_;
   int lanes_ = 0;
+  bool slow_ = false;
 };
 
 thread_local Scheduler scheduler;

@@ -16,6 +16,7 @@ struct Grid {
   int warps;
   int lanes;
   uint32_t seed;
+  bool slow = false;  // It sleeps after every barrier.
 };
 
 /// Calls `body(thread)` on every fiber, and `between()` outside them every now and then.

@@ -308,4 +308,23 @@ void run_round_trips(const Group& group, const Scenario& scenario, const Memory&
   exchange.synchronize();
 }
 
+void run_overlapping_dispatches(const Group& group, Mode mode) {
+  const Scenario scenario;
+  const Memory memory;
+  Exchange exchange(group,
+                    {.experts = kExperts, .max_tokens = scenario.max_tokens, .window_bytes = 1 << 20, .mode = mode});
+  const auto send = [&](const Trip& trip) { return exchange.send_dispatch(trip.x, trip.ids, trip.weights); };
+  Trip a(group, scenario, memory, 1, 0);
+  Trip b(group, scenario, memory, 2, 0);
+  Trip c(group, scenario, memory, 5, 0);
+  auto sent_a = send(a);
+  auto sent_b = send(b);
+  sent_a.receive();
+  auto sent_c = send(c);
+  std::ignore = a.run_experts(sent_a.result());
+  std::ignore = b.run_experts(sent_b.receive());
+  std::ignore = c.run_experts(sent_c.receive());
+  exchange.synchronize();
+}
+
 }  // namespace expertway::test

@@ -39,4 +39,7 @@ std::vector<Scenario> scenarios();
 /// Collective. Dispatches, combines and replays several batches with one exchange.
 void run_round_trips(const Group& group, const Scenario& scenario, const Memory& memory = {});
 
+/// Collective. Sends a third dispatch as soon as it has received the first, whose lane that one takes.
+void run_overlapping_dispatches(const Group& group, Mode mode);
+
 }  // namespace expertway::test
