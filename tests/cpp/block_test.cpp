@@ -89,7 +89,7 @@ TEST_P(Block, RanksThatDisagreeAllFail) {
 }
 
 TEST_P(Block, AnAbsentPeerTimesOut) {
-  run_with_batch(0.2, [](Exchange& exchange, const Tensor& x, const Tensor& ids) {
+  run_with_batch(0.5, [](Exchange& exchange, const Tensor& x, const Tensor& ids) {
     if (is_last(exchange)) return;
     expect_error(ErrorCode::kTimeout, "timed out", [&] {
       exchange.dispatch(x, ids);

@@ -1,6 +1,5 @@
 #include "scheduler.hpp"
 
-#include <sanitizer/tsan_interface.h>
 #include <ucontext.h>
 
 #include <algorithm>
@@ -15,10 +14,23 @@
 
 #include "cpu/backoff.hpp"
 
+// ThreadSanitizer's interface. Not every compiler has the header, and only a sanitized build calls these.
+// NOLINTBEGIN(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" {
+void* __tsan_get_current_fiber();
+void* __tsan_create_fiber(unsigned flags);
+void __tsan_destroy_fiber(void* fiber);
+void __tsan_switch_to_fiber(void* fiber, unsigned flags);
+void __tsan_acquire(void* address);
+void __tsan_release(void* address);
+}
+// NOLINTEND(bugprone-reserved-identifier, readability-identifier-naming)
+
 namespace expertway::test::block {
 namespace {
 
 constexpr bool kSanitized = THREAD_SANITIZER;
+constexpr unsigned kSwitchOrdersNothing = 1;
 constexpr size_t kStackBytes = 64 << 10;
 constexpr int kMostLanes = 32;
 
@@ -33,7 +45,7 @@ struct Context {
 /// `start` is for a fiber's first turn.
 [[gnu::noinline]] void switch_context(Context& from, Context& to, const ucontext_t* start = nullptr) {
   if (__builtin_setjmp(from.registers.data()) != 0) return;
-  if constexpr (kSanitized) __tsan_switch_to_fiber(to.sanitizer, __tsan_switch_to_fiber_no_sync);
+  if constexpr (kSanitized) __tsan_switch_to_fiber(to.sanitizer, kSwitchOrdersNothing);
   if (start != nullptr) setcontext(start);
   jump(to);
 }
