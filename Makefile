@@ -36,12 +36,12 @@ sources = $(shell find include src python tests examples benchmarks -regex '.*\.
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: demo test test-cpp test-threads test-example test-python lint format install install-with-tests tools dev-tools
+.PHONY: demo test test-cpp test-threads test-example test-python test-model lint format install install-with-tests tools dev-tools
 
 demo: install
 	$(python) examples/moe_layer.py
 
-test: test-cpp test-threads test-example test-python
+test: test-cpp test-threads test-example test-python test-model
 
 test-cpp: install-with-tests
 	$(ctest) --test-dir $(BUILD)/main
@@ -61,6 +61,9 @@ test-python: install-with-tests
 	$(pip_install) ./compat
 	$(python) -m pytest tests/python
 	$(python) -m pytest compat/tests
+
+test-model: dev-tools
+	$(python) -m pytest tests/model
 
 lint: dev-tools
 	$(python) -m ruff check
@@ -93,6 +96,6 @@ endif
 
 dev-tools: tools
 ifndef OFFLINE
-	scripts/apt-install.sh iproute2 libgtest-dev libopenmpi-dev openmpi-bin
+	scripts/apt-install.sh iproute2 libgtest-dev libopenmpi-dev openmpi-bin spin
 	$(python) scripts/install_requirements.py test lint
 endif
