@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
@@ -16,6 +17,9 @@ std::string pick(int64_t index, Names... names) {
   const std::array<std::string_view, sizeof...(names)> all{names...};
   return index >= 0 && index < std::ssize(all) ? std::string(all[index]) : std::to_string(index);
 }
+
+/// A failure on another node arrives unchecked, so `count` can be any number.
+int64_t last_of(int64_t count) { return std::max<int64_t>(count, 0) - 1; }
 
 std::string kind_name(int64_t kind) { return pick(kind, "dispatch", "replayed dispatch", "combine", "barrier"); }
 
@@ -32,7 +36,7 @@ std::string field_value(int field, int64_t value) {
     case kLayout:
       return pick(value, "grouped", "slabs", "compact");
     case kBatch:
-      return fmt::format("the batch of call {}", value - 1);
+      return fmt::format("the batch of call {}", last_of(value));
     case kDType:
       return value >= 0 && value < kDTypeCount ? std::string(name_of(static_cast<DType>(value)))
                                                : std::to_string(value);
@@ -68,7 +72,7 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::str
                           field_value(fault.detail, fault.limit), fault.peer, field_value(fault.detail, fault.value))};
     case Problem::kBadId:
       return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}; with {} experts an id is from -1 to {}",
-                                             fault.detail, fault.peer, fault.value, fault.limit, fault.limit - 1)};
+                                             fault.detail, fault.peer, fault.value, fault.limit, last_of(fault.limit))};
     case Problem::kTooManyRows:
       return {ErrorCode::kOverflow,
               fmt::format("{} needs {} rows, but the capacity is {}",

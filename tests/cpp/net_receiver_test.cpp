@@ -4,7 +4,9 @@
 #include <array>
 #include <cstdint>
 #include <limits>
+#include <string>
 
+#include "core/fault.hpp"
 #include "net/receiver.hpp"
 
 namespace expertway::test {
@@ -71,6 +73,13 @@ TEST_F(Receiver, IgnoresWhatWasMeantForAnotherExchange) {
   EXPECT_FALSE(receiver.accept(stray));
   EXPECT_EQ(total_count(), 0);
   EXPECT_EQ(hub.board().heard, net::kNothing);
+}
+
+TEST(Notice, IsWordedWithoutOverflow) {
+  constexpr int64_t kLeast = std::numeric_limits<int64_t>::min();
+  const auto words = [](const Fault& fault) { return std::string(describe({fault, 1, CallKind::kCombine}, 0).what()); };
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "from -1 to -1", words({Problem::kBadId, 0, 0, 0, kLeast}));
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "call -1", words({Problem::kMismatch, 0, kBatch, kLeast, 1}));
 }
 
 struct BadField {
