@@ -1,0 +1,21 @@
+# `sources` are those of the library that the target reaches, which libFuzzer needs instrumented.
+function(expertway_fuzz name sources)
+  add_executable(fuzz_${name}_test ${name}.cpp seeded.cpp)
+  target_link_libraries(fuzz_${name}_test PRIVATE test_support GTest::gtest_main)
+  expertway_internal(fuzz_${name}_test)
+  gtest_discover_tests(fuzz_${name}_test TEST_SUFFIX .${name} DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 300)
+
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+    list(TRANSFORM sources PREPEND ${PROJECT_SOURCE_DIR}/src/)
+    add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${name}.cpp libfuzzer.cpp ${sources})
+    expertway_internal(fuzz_${name})
+    target_include_directories(fuzz_${name} PRIVATE ${PROJECT_SOURCE_DIR}/include)
+    target_compile_definitions(fuzz_${name} PRIVATE _GLIBCXX_ASSERTIONS)
+    set(flags -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
+    target_compile_options(fuzz_${name} PRIVATE ${flags} -O1 -g1 -Wno-missing-field-initializers)
+    target_link_options(fuzz_${name} PRIVATE ${flags})
+  endif()
+endfunction()
+
+expertway_fuzz(messages "core/fault.cpp;core/tensor.cpp;net/hub.cpp;net/receiver.cpp")
+expertway_fuzz(settings "core/environment.cpp;net/nic_choice.cpp;net/settings.cpp")
