@@ -8,6 +8,7 @@
 #include "core/collective.hpp"
 #include "core/require.hpp"
 #include "cuda/kernels.hpp"
+#include "cuda/on_device.hpp"
 #include "cuda/proxy_access.hpp"
 #include "memory/cuda_driver.hpp"
 #include "memory/node.hpp"
@@ -18,25 +19,6 @@ namespace {
 constexpr int kOldestMajor = 8;
 constexpr int kFirstMajorWithEarlyLaunch = 9;
 constexpr int kStaticSharedBytes = 1024;  // More than `Signals`.
-
-class OnDevice {
- public:
-  explicit OnDevice(Device device) : device_(device) {
-    CudaDriver::check(cudaGetDevice(&before_), "find a GPU");
-    if (before_ != device_) CudaDriver::check(cudaSetDevice(device_), "select the exchange's GPU");
-  }
-  OnDevice(const OnDevice&) = delete;
-  OnDevice(OnDevice&&) = delete;
-  OnDevice& operator=(const OnDevice&) = delete;
-  OnDevice& operator=(OnDevice&&) = delete;
-  ~OnDevice() {
-    if (before_ != device_) cudaSetDevice(before_);
-  }
-
- private:
-  Device device_;
-  Device before_ = 0;
-};
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/portable.hpp"
+#include "cuda/on_device.hpp"
 #include "memory/cuda_driver.hpp"
 
 namespace expertway::cuda {
@@ -94,6 +95,7 @@ class CudaGpu final : public net::Gpu {
   }
 
   [[nodiscard]] std::shared_ptr<void> pin(size_t bytes) const override {
+    const OnDevice scope(device_);
     void* memory = nullptr;
     CudaDriver::check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable), "pin host memory");
     std::memset(memory, 0, bytes);
@@ -103,6 +105,7 @@ class CudaGpu final : public net::Gpu {
   [[nodiscard]] std::optional<int> export_dmabuf(void* data, size_t bytes) const override {
     const auto export_range =
         CudaDriver::find<decltype(&cuMemGetHandleForAddressRange)>("cuMemGetHandleForAddressRange");
+    const OnDevice scope(device_);
     int descriptor = -1;
     const CUresult result =
         export_range(&descriptor, bits_as<CUdeviceptr>(data), bytes, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
