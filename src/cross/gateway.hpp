@@ -47,7 +47,7 @@ class Gateway {
     if (team_.channel() != 0) return true;
     auto* manifest = reinterpret_cast<Manifest*>(lane(call_.rank));
     each(team_, kFieldCount, [&](int field) { manifest->fields[field] = channel_.header(field, batch); });
-    each_beside(team_, count, [&](int index) { manifest->counts[index] = counts[index]; });
+    if (counts != nullptr) each_beside(team_, count, [&](int index) { manifest->counts[index] = counts[index]; });
     if (!channel_.sync()) return false;
     each(team_, topology().link_count[kOutward], [&](int site) {
       const Topology::Link link = topology().links[kOutward][site];
