@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import time
 
 import pytest
 
@@ -31,6 +32,19 @@ def play_with_a_wrong_sum(rank, *arguments):
 def play_with_a_leak(rank, *arguments):
     expertway.Exchange.close = lambda _self: os.memfd_create("forgotten")
     play_session(rank, *arguments)
+
+
+def play_with_a_hang(rank, *arguments):
+    expertway.Exchange.close = lambda _self: time.sleep(60)
+    play_session(rank, *arguments)
+
+
+def test_a_hang_is_reported_with_its_stack(monkeypatch, capsys):
+    monkeypatch.setattr(supervisor, "play_session", play_with_a_hang)
+    monkeypatch.setattr(supervisor, "recovery_seconds", lambda _recipe: 4)
+    monkeypatch.setattr(supervisor, "SESSION_SECONDS", 0)
+    assert main(["--seed", "1", "--session", "0", "--ranks", "2", "--burst", "0", "--links"]) == 1
+    assert re.search(r"(?s)did not finish:.* in play_session", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,8 @@ class Verdicts:
         self.kinds[fault.kind] += 1
         self.in_calls += strike.in_call
         self.misleading_faults += bool(wrong)
-        cluster = session.cluster
-        where = f"nodes {cluster.nodes(session.ranks)}, {cluster.mode}, {cluster.link}"
+        cluster, nodes = session.cluster, session.cluster.nodes(session.ranks)
+        where = f"nodes {nodes}, {cluster.mode}, {cluster.link}" if max(nodes) else f"one node of {session.ranks}"
         self.wrong_blames += [f"{session.name}, {where}, {fault.kind} of rank {fault.victim}: {each}" for each in wrong]
 
     def __str__(self) -> str:
