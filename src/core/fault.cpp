@@ -60,12 +60,14 @@ std::string field_value(int field, int64_t value) {
 std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::string_view link_error) {
   switch (fault.problem) {
     case Problem::kTimeout:
+    case Problem::kRelayedTimeout:
       return {
           ErrorCode::kTimeout,
           fmt::format(
-              "timed out after {:g} s waiting for rank {} to {}", static_cast<double>(fault.limit) / 1e9, fault.peer,
+              "timed out after {:g} s waiting for rank {} to {}{}", static_cast<double>(fault.limit) / 1e9, fault.peer,
               pick(fault.detail, "finish an earlier call", "start the call", "send its counts", "send its routes",
-                   "send its weights", "send its rows", "take the rows sent to it", "accept writes from the network"))};
+                   "send its weights", "send its rows", "take the rows sent to it", "accept writes from the network"),
+              fault.problem == Problem::kTimeout ? "" : fmt::format(", or for rank {} to relay that", fault.value))};
     case Problem::kMismatch:
       return {ErrorCode::kMismatch,
               fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail), rank,

@@ -47,6 +47,7 @@ enum class Problem : uint8_t {
   kBrokenLink,
   kCorrupt,  // `value` came from `peer` over the network, and is out of range.
   kInterrupted,
+  kRelayedTimeout,  // Like `kTimeout`, for words that rank `value` passes on.
 };
 
 struct Fault {

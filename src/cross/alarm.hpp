@@ -11,6 +11,15 @@ static_assert(sizeof(Failure) <= sizeof(net::Notice));
 /// Whether the proxy has heard of a failure on another node, or found a broken link.
 EXPERTWAY_SHARED bool network_failed(const Crossing& crossing) { return load_word(&crossing.port.board->heard) != 0; }
 
+/// A remote home's words come through its relay, which may be the rank that is missing.
+EXPERTWAY_SHARED Fault suspect_relay(const Topology& topology, int rank, Fault fault) {
+  const auto phase = static_cast<Phase>(fault.detail);
+  if (fault.problem != Problem::kTimeout || (phase != Phase::kHeader && phase != Phase::kCounts)) return fault;
+  const int relay = topology.peers[fault.peer].relay;
+  if (relay == fault.peer || relay == rank) return fault;
+  return {Problem::kRelayedTimeout, fault.peer, fault.detail, relay, fault.limit};
+}
+
 /// Reports the first of: what another node has said, a broken link, and this channel's own fault.
 template <class Team>
 EXPERTWAY_SHARED void raise_alarm_everywhere(const Team& team, const Call& call, const Fault& own) {
@@ -18,8 +27,10 @@ EXPERTWAY_SHARED void raise_alarm_everywhere(const Team& team, const Call& call,
   net::Board* board = team.crossing().port.board;
   // Makes the notice or the peer readable. Partner: the proxy's store to `heard`.
   const uint64_t heard = load_acquire(&board->heard);
+  const Topology& topology = team.topology();
   Failure failure =
-      failure_of(call, heard == net::kBrokenLink ? Fault{Problem::kBrokenLink, board->broken_peer, 0, 0, 0} : own);
+      failure_of(call, heard == net::kBrokenLink ? Fault{Problem::kBrokenLink, board->broken_peer, 0, 0, 0}
+                                                 : suspect_relay(topology, call.rank, own));
   if (heard == net::kNotice) {
     memcpy(&failure, &board->incoming, sizeof(failure));
   } else {
@@ -28,7 +39,6 @@ EXPERTWAY_SHARED void raise_alarm_everywhere(const Team& team, const Call& call,
     store_release(&board->raised, 1);
   }
   tell_host(call, failure);
-  const Topology& topology = team.topology();
   EXPERTWAY_NO_UNROLL
   for (int seat = 0; seat < topology.neighbour_count; ++seat) {
     alarm_window(call, topology.peers[topology.neighbours[seat]].window, failure);

@@ -65,6 +65,21 @@ def test_survivors_name_a_lost_rank_and_can_close(how, tmp_path):
         assert re.search(r"(for|to) rank 3\b", (tmp_path / str(rank)).read_text())
 
 
+def leave_a_relay_in_its_send_half(rank):
+    trial = Trial(rank, STATIC)
+    with new_exchange(rank, timeout=1, window_bytes=2 << 20) as exchange:
+        receive = trial.send_dispatch(exchange)
+        if rank.rank == 2:
+            with pytest.raises(expertway.PeerTimeoutError, match="rank 1 to start the call, or for rank 0 to relay"):
+                receive()
+                exchange.synchronize()
+        dist.barrier(rank.group)
+
+
+def test_a_timeout_also_names_the_relay(node_pool):
+    node_pool.across(Cluster("aba")).run(3, leave_a_relay_in_its_send_half)
+
+
 def windows():
     spans = re.findall(r"^(\w+)-(\w+) .*memfd:expertway", Path("/proc/self/maps").read_text(), re.MULTILINE)
     return {(int(start, 16), int(end, 16)) for start, end in spans}
