@@ -70,7 +70,8 @@ def leave_a_relay_in_its_send_half(rank):
     with new_exchange(rank, timeout=1, window_bytes=2 << 20) as exchange:
         receive = trial.send_dispatch(exchange)
         if rank.rank == 2:
-            with pytest.raises(expertway.PeerTimeoutError, match="rank 1 to start the call, or for rank 0 to relay"):
+            match = "rank 1 to start the call, or for rank 0 to relay"
+            with pytest.raises(expertway.PeerTimeoutError, match=match):  # noqa: PT012
                 receive()
                 exchange.synchronize()
         dist.barrier(rank.group)
