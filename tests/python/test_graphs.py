@@ -1,6 +1,5 @@
 """CUDA graphs and streams."""
 
-import gc
 from dataclasses import replace
 
 import pytest
@@ -9,19 +8,12 @@ import torch.distributed as dist
 
 import expertway
 from support.compare import assert_same
+from support.graphs import capture
 from support.pool import SMALLEST_WINDOW, new_exchange, shared_exchange
 from support.trial import Trial, run_trips, verify_all
 from support.trip import LAYOUTS, Trip
 
 STATIC = Trip(max_tokens=16, guarded=False)
-
-
-def capture(work):
-    gc.collect()  # What earlier tests left behind must not free GPU memory in the middle of the capture.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
-    return graph
 
 
 def replay_with_new_data(graph, exchange, trials, seed, times=1):

@@ -1,12 +1,10 @@
 """Peers on other nodes that fail, die or send nonsense."""
 
-import ctypes
 import os
 import re
 import signal
 import time
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +16,7 @@ from support.cluster import Cluster, needs_network
 from support.pool import DEADLINE, new_exchange
 from support.trial import Trial, run_trips
 from support.trip import Trip
+from support.windows import memory_at, windows
 
 STATIC = Trip(max_tokens=16)
 
@@ -81,11 +80,6 @@ def test_a_timeout_also_names_the_relay(node_pool):
     node_pool.across(Cluster("aba")).run(3, leave_a_relay_in_its_send_half)
 
 
-def windows():
-    spans = re.findall(r"^(\w+)-(\w+) .*memfd:expertway", Path("/proc/self/maps").read_text(), re.MULTILINE)
-    return {(int(start, 16), int(end, 16)) for start, end in spans}
-
-
 def receive_nonsense(rank, trip, call, fraction):
     """Between the halves, some words of all that the network can write to become small numbers or any numbers."""
     before = windows()
@@ -97,8 +91,8 @@ def receive_nonsense(rank, trip, call, fraction):
         receive = getattr(trial, f"send_{call}")(exchange)
         exchange.synchronize()
         dist.barrier(rank.group)
-        memory = (ctypes.c_char * exchange.network_bytes).from_address(end - exchange.network_bytes)
-        words, generator = torch.frombuffer(memory, dtype=torch.int32), torch.Generator().manual_seed(trip.seed)
+        words = memory_at(end - exchange.network_bytes, end).view(torch.int32)
+        generator = torch.Generator().manual_seed(trip.seed)
         harmed = torch.rand(len(words), generator=generator) < fraction
         shifts = torch.randint(32, (len(words),), generator=generator)
         words[harmed] = (torch.randint(-(2**31), 2**31, (len(words),), generator=generator) >> shifts).int()[harmed]

@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-import torch.distributed as dist
 
 import expertway
 from support.compare import assert_same
 from support.pool import SMALLEST_WINDOW, new_exchange, shared_exchange
 from support.trial import Trial, check_trips, run_trips, verify_all
 from support.trip import LAYOUTS, SUMS, Trip
+from support.turns import in_turn
 
 
 def dawdle(generator, chance):
@@ -154,16 +154,6 @@ def send_alone(rank):
             pending = in_turn(rank, exchange.send_combine, trial.inputs["y"], trial.batch, **trial.combine_options())
             trial.out = receive_without(trial.inputs["y"], pending, exchange)
             verify_all(exchange, trial)
-
-
-def in_turn(rank, send, *arguments, **options):
-    for turn in range(rank.size):
-        dist.barrier(rank.group)
-        if turn == rank.rank:
-            pending = send(*arguments, **options)
-            if rank.device.type == "cuda":
-                torch.cuda.synchronize()
-    return pending
 
 
 def receive_without(rows, pending, exchange):
