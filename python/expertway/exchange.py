@@ -10,6 +10,8 @@ from typing_extensions import Self, Unpack
 
 from expertway import _native
 from expertway._native import InvalidArgumentError, Routing
+from expertway.autograd import calls
+from expertway.autograd.handles import new_key
 from expertway.batch import Batch
 from expertway.group import as_group
 from expertway.options import CombineOptions, DispatchOptions
@@ -109,19 +111,6 @@ def nodes_of(group: Any = None, device: torch.device | str | int | None = None) 
         return _native.nodes_of(*as_group(group), resolved.index if resolved.type == "cuda" else -1)
 
 
-def _routing_and_weights(batch: Batch | Routing, options: CombineOptions) -> tuple[Routing, Tensor | None]:
-    if isinstance(batch, Batch):
-        return batch.routing, batch.weights
-    # A routing holds no weights, so a sum that would have used its batch's must not go ahead without them.
-    undecided = options.get("weighted") is None and options.get("topk_weights") is None
-    if undecided and isinstance(batch, Routing) and batch.weighted:
-        raise InvalidArgumentError(
-            "the dispatch had topk_weights, which its routing does not keep; "
-            "pass the batch, or give topk_weights, or say weighted=False"
-        )
-    return batch, None
-
-
 class Exchange:
     """Moves tokens to their experts and back. Every rank makes the same calls in the same order.
 
@@ -141,6 +130,7 @@ class Exchange:
         mode: Across nodes, "relay" sends one copy per node and "direct" one per rank. None follows `EXPERTWAY_MODE`,
             and otherwise relays.
         network_bytes: This rank's buffers for other nodes, beside its window. None chooses.
+        autograd: False keeps every call out of autograd, for programs that make the backward calls themselves.
     """
 
     def __init__(
@@ -159,9 +149,13 @@ class Exchange:
         first_call: int = 0,
         mode: Literal["relay", "direct"] | None = None,
         network_bytes: int | None = None,
+        autograd: bool = True,
     ) -> None:
         self.device = _resolve(device)
-        self.experts = experts
+        self.experts, self.topk, self.hidden, self.max_tokens = experts, topk, hidden, max_tokens
+        self.autograd = autograd
+        self._calls = 0  # Dispatches and combines so far, by which ranks name one in a backward pass.
+        self._key = new_key(self)
         self.rank, self.size, all_gather = as_group(group)
         on_gpu = self.device.type == "cuda"
         with _gathering_on(self.device):
@@ -198,12 +192,11 @@ class Exchange:
         width, unless `hidden` is fixed), land in the same positions, and the host never waits.
         """
         route = topk_ids.routing if isinstance(topk_ids, Batch) else topk_ids
-        return Batch._make(self._native.dispatch(x, route, topk_weights, options))
+        return calls().dispatch(self, x, route, topk_weights, options)
 
     def combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Tensor:
         """Brings the experts' rows `y` home and sums each token's, weighted if the batch has weights."""
-        routing, weights = _routing_and_weights(batch, options)
-        return self._native.combine(y, routing, weights, options)
+        return calls().combine(self, y, batch, options)
 
     def send_dispatch(
         self,
@@ -214,12 +207,11 @@ class Exchange:
     ) -> Pending[Batch]:
         """The send half of `dispatch`. A call must be received before the call after next begins."""
         route = topk_ids.routing if isinstance(topk_ids, Batch) else topk_ids
-        return Pending(self._native.send_dispatch(x, route, topk_weights, options), Batch._make)
+        return Pending(*calls().send_dispatch(self, x, route, topk_weights, options))
 
     def send_combine(self, y: Tensor, batch: Batch | Routing, **options: Unpack[CombineOptions]) -> Pending[Tensor]:
         """The send half of `combine`. The bias is read by the receive half."""
-        routing, weights = _routing_and_weights(batch, options)
-        return Pending(self._native.send_combine(y, routing, weights, options), lambda out: out)
+        return Pending(*calls().send_combine(self, y, batch, options))
 
     def count_routes(self, topk_ids: Tensor, experts: int | None = None) -> RouteCounts:
         """Counts where a batch would go. It involves no other rank, and ids that name no expert count nowhere."""

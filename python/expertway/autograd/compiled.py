@@ -1,0 +1,125 @@
+"""An exchange's calls as torch.compile traces them. One that the operators cannot express breaks the graph."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from expertway.autograd import eager, operators
+from expertway.autograd.arguments import anchors, any_requires_grad, biases, routing_and_weights
+from expertway.autograd.backward import ROW_TYPES
+from expertway.autograd.handles import TracedRouting
+from expertway.batch import Batch
+from expertway.options import CombineOptions, DispatchOptions
+
+if TYPE_CHECKING:
+    from expertway.exchange import Exchange
+
+_COMBINE_OPTIONS = ("weighted", "topk_weights", "sum", "bias", "sms")
+_untraced = torch.compiler.disable(  # type: ignore[no-untyped-call]
+    reason="Expertway compiles only whole calls with valid arguments, on a batch that a compiled dispatch made, and "
+    "without quantize, scales, expert_load, values or out"
+)
+_eager_dispatch = _untraced(eager.dispatch)
+_eager_combine = _untraced(eager.combine)
+send_dispatch = _untraced(eager.send_dispatch)
+send_combine = _untraced(eager.send_combine)
+
+
+def dispatch(exchange: "Exchange", x: Tensor, route: Any, weights: Tensor | None, options: DispatchOptions) -> Batch:
+    if not (exchange.autograd and _can_trace_dispatch(exchange, x, route, options)):
+        untraced: Batch = _eager_dispatch(exchange, x, route, weights, options)
+        return untraced
+    if torch.is_grad_enabled() and any_requires_grad(x, weights):
+        options = eager.with_zeros(options)
+    replays = isinstance(route, TracedRouting)
+    if replays:
+        where = (None, route.ticket)
+        shapes = (route.layout, route.local_experts, route.rows, route.topk, route.id_type)
+    else:
+        where = (route, None)
+        shapes = _output_shapes(exchange, route, options)
+    settings = [options.get(name) for name in operators.DISPATCH_OPTIONS]
+    results = operators.dispatch(x, *where, weights, exchange._key, *shapes, *settings)
+    rows, row_weights, ids, counts, offsets, ends, ticket = results
+    layout, local_experts, _, topk, id_type = shapes
+    compact = layout == "compact"
+    if not replays:
+        route = TracedRouting(
+            ticket,
+            counts,
+            offsets,
+            ends,
+            layout=layout,
+            local_experts=local_experts,
+            tokens=x.shape[0],
+            topk=topk,
+            id_type=id_type,
+            rows=rows.shape[-2],
+            weighted=weights is not None and not compact,
+        )
+    return Batch(rows, None, None if weights is None else row_weights, ids if compact else None, route)
+
+
+def combine(exchange: "Exchange", y: Tensor, batch: Batch, options: CombineOptions) -> Tensor:
+    routing, row_weights = routing_and_weights(batch, options)
+    terms = biases(options)
+    if not (isinstance(routing, TracedRouting) and len(terms) <= 2 and _only_has(options, _COMBINE_OPTIONS)):
+        untraced: Tensor = _eager_combine(exchange, y, batch, options)
+        return untraced
+    # The other anchor is `row_weights`. An input lives until its operator has run, so inference goes without.
+    anchor = anchors(batch)[0]
+    out: Tensor = operators.combine(
+        y,
+        row_weights,
+        options.get("topk_weights"),
+        *(*terms, None, None)[:2],
+        anchor if any_requires_grad(anchor) else None,
+        routing.ticket,
+        exchange._key,
+        routing.layout,
+        routing.tokens,
+        options.get("weighted"),
+        options.get("sum"),
+        options.get("sms"),
+    )[0]
+    return out
+
+
+def _only_has(options: Mapping[str, object], names: tuple[str, ...]) -> bool:
+    return all(name in names or value is None for name, value in options.items())
+
+
+def _can_trace_dispatch(exchange: "Exchange", x: Tensor, route: Any, options: DispatchOptions) -> bool:
+    if not (isinstance(x, Tensor) and x.dim() == 2 and _only_has(options, operators.DISPATCH_OPTIONS)):
+        return False
+    if x.requires_grad and x.dtype not in ROW_TYPES:
+        return False
+    if isinstance(route, TracedRouting):
+        return True
+    known_layout = options.get("layout") in (None, "grouped", "slabs", "compact")
+    return isinstance(route, Tensor) and route.dim() == 2 and known_layout and bool(_experts(exchange, options))
+
+
+def _experts(exchange: "Exchange", options: DispatchOptions) -> int:
+    return options.get("experts") or exchange.experts or 0
+
+
+def _output_shapes(
+    exchange: "Exchange", topk_ids: Tensor, options: DispatchOptions
+) -> tuple[str, int, int | None, int, torch.dtype]:
+    """The layout, local experts, rows (None if exact), top-k and type of ids that the C++ library will choose."""
+    layout, topk = options.get("layout") or "grouped", topk_ids.shape[1]
+    local_experts = (_experts(exchange, options) + exchange.size - 1 - exchange.rank) // exchange.size
+    max_tokens = options.get("max_tokens") or exchange.max_tokens or 0
+    rows, exact = options.get("capacity"), options.get("exact")
+    if exact or (exact is None and not max_tokens and not rows):
+        rows = None
+    elif not rows:
+        alignment = 1 if layout == "compact" else options.get("alignment") or 1
+        rows = exchange.size * max_tokens
+        if layout == "grouped":
+            rows = rows * topk + (alignment - 1) * local_experts
+        rows = (rows + alignment - 1) // alignment * alignment
+    return layout, local_experts, rows, topk, topk_ids.dtype
