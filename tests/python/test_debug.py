@@ -63,13 +63,13 @@ def move_any_bits(rank):
             ids = torch.randint(-1, 4, (64, 3), generator=generator).to(rank.device)
             batch = exchange.dispatch(x, ids, weights)
             exchange.dispatch(x, batch, quantize=" FP8", scale_format=scale_format.upper())
-            exchange.combine(batch.x, batch, sum=order, bias=x)
+            exchange.combine(batch.x, batch, sum=order, bias=x, values=batch.weights, out_values=weights)
             trips += 1
     return trips
 
 
-def test_nan_and_infinities_are_data_like_any_other(node_pool):
-    assert node_pool.run(2, move_any_bits) == [9, 9]
+def test_nan_and_infinities_are_data_like_any_other(pool):
+    assert pool.run(3, move_any_bits) == [9] * 3
 
 
 def replay_other_types(rank):
@@ -124,10 +124,11 @@ def test_halves_still_wait_for_no_peer_and_free_their_input(node_pool):
 def add_to_the_bias(rank):
     x, ids = torch.full((4, 8), 2.0, device=rank.device), torch.arange(2, device=rank.device).repeat(4, 1)
     with debug_exchange(rank, experts=2) as exchange:
-        batch = exchange.dispatch(x.clone().requires_grad_(), ids)
+        batch = exchange.dispatch(x.clone().requires_grad_(), ids, layout="compact")
         out = torch.ones_like(x)
-        exchange.combine(batch.x, batch, bias=out, out=out)
-        pending = exchange.send_combine(batch.x, batch, bias=[None, out], out=out)
+        exchange.combine(batch.x, batch, bias=out, out=out, add_values=True)
+        with torch.inference_mode():
+            pending = exchange.send_combine(batch.x, batch, bias=[None, out], out=out)
         out *= 10
     return pending.receive().unique().tolist()
 

@@ -148,6 +148,22 @@ def test_a_combine_goes_wrong_in_its_last_bit(pool, name):
     assert pool.run(2, combine_wrongly, name) == [(6, 0, 6), (6, 1, 6)]
 
 
+def forget_a_route(rank, layout):
+    """Rank 1's routing is overwritten, so that the call and its repetition make the same mistake."""
+    trial = Trial(rank, replace(EACH_RANK, layout=layout))
+    with debug_exchange(rank) as exchange:
+        trial.dispatch(exchange)
+        if rank.rank == 1:
+            trial.batch.routing.routes[3] = torch.tensor([-1, 0], device=rank.device)
+            return trial.combine(exchange)
+        return finding(lambda: trial.combine(exchange), r"out\[3\] lacks the row of its choice 1")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_combine_loses_a_row_every_time(node_pool, layout):
+    assert node_pool.run(2, forget_a_route, layout) == [(3, 0, 3), None]
+
+
 def lose_the_rows_of_rank_1(rank, masked):
     """Tokens 0 to 3 of each rank stay at home, and the others go to the peer."""
     x = torch.ones(8, 16, device=rank.device)

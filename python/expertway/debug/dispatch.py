@@ -1,7 +1,7 @@
 """The check of a dispatch: each token's checksums, ids and weights travel apart from it, to be compared with it."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,28 +10,10 @@ from expertway import _native
 from expertway.batch import Batch
 from expertway.debug import fp8
 from expertway.debug.checksums import bits, checksums, of_rows
+from expertway.debug.choices import Choices
 from expertway.debug.findings import Call, first_of, row_name
 from expertway.debug.inputs import LentRows
-from expertway.routing import routes, sent_ids
-
-
-class _Choices(NamedTuple):
-    """The choices of this rank's experts that a batch lists, by source, token and column."""
-
-    source: Tensor
-    token: Tensor
-    column: Tensor
-    row: Tensor
-
-    @classmethod
-    def of(cls, batch: Batch, masked: Collection[int]) -> "_Choices":
-        source, token, rows = routes(batch)
-        unmasked = ~torch.isin(source, source.new_tensor(list(masked)))
-        index, column = ((rows >= 0) & unmasked[:, None]).nonzero(as_tuple=True)
-        return cls(source[index], token[index], column, rows[index, column])
-
-    def keys(self) -> Tensor:
-        return self.source << 40 | self.token << 8 | self.column
+from expertway.routing import sent_ids
 
 
 def _word(option: object, default: str) -> str:
@@ -80,7 +62,7 @@ class DispatchCheck:
 
     def verify(self, result: Any, masked: Collection[int]) -> None:
         batch, seals = Batch._make(result), Batch._make(self.pending.result())
-        arrived, sent = _Choices.of(batch, masked), _Choices.of(seals, masked)
+        arrived, sent = Choices.of(batch.routing, masked), Choices.of(seals.routing, masked)
         self._verify_same_choices(arrived, sent)
         assert seals.ids is not None
         experts = seals.ids[sent.row, sent.column].long()
@@ -110,7 +92,7 @@ class DispatchCheck:
         parts = (self._x, self._options.get("scales"))
         return torch.stack([of_rows(part, self._tokens()) for part in parts if part is not None], 1)
 
-    def _verify_same_choices(self, arrived: _Choices, sent: _Choices) -> None:
+    def _verify_same_choices(self, arrived: Choices, sent: Choices) -> None:
         if torch.equal(arrived.keys(), sent.keys()):
             return
         for some, others, problem in ((sent, arrived, "did not arrive"), (arrived, sent, "arrived but was not sent")):
@@ -119,7 +101,7 @@ class DispatchCheck:
                 problem = f"choice {column} of token {token} of rank {source} {problem}"
                 raise self.call.error(problem, row if some is arrived else None, source, token)
 
-    def _verify_places(self, batch: Batch, arrived: _Choices, experts: Tensor) -> None:
+    def _verify_places(self, batch: Batch, arrived: Choices, experts: Tensor) -> None:
         routing = batch.routing
         if routing.layout == "compact":
             outside = arrived.row >= routing.rows
@@ -134,7 +116,7 @@ class DispatchCheck:
             counted = int(batch.counts[expert])
             raise self.call.error(f"batch.counts[{expert}] is {counted}, but {int(sent[expert])} rows were sent")
 
-    def _differences(self, batch: Batch, rows: Tensor, seals: Batch, sent: _Choices) -> list[tuple[str, str, Tensor]]:
+    def _differences(self, batch: Batch, rows: Tensor, seals: Batch, sent: Choices) -> list[tuple[str, str, Tensor]]:
         """For each part of the batch, which choices have it wrong."""
         distinct, index = torch.unique(rows, return_inverse=True)  # A compact row serves several choices.
         expected = seals.x[sent.row]
@@ -157,7 +139,7 @@ class DispatchCheck:
             found.append(("batch.weights", unlike, wrong))
         return found
 
-    def _report_first(self, batch: Batch, arrived: _Choices, found: list[tuple[str, str, Tensor]]) -> None:
+    def _report_first(self, batch: Batch, arrived: Choices, found: list[tuple[str, str, Tensor]]) -> None:
         """`found` has entries of a part's name, its problem, and which choices have that."""
         bad = torch.stack([wrong for _, _, wrong in found]).any(0).nonzero().flatten()
         if len(bad) == 0:

@@ -97,4 +97,4 @@ class Guards:
         self._watched = deque((each for each in self._watched if each.allocation.output() is not None), _MOST_WATCHED)
 
     def clear(self) -> None:
-        self._watched.clear()
+        self._watched = deque(maxlen=_MOST_WATCHED)  # A new one, since another thread may be reading the old.
