@@ -94,11 +94,13 @@ def test_closing_leaves_no_descriptor_thread_or_mapping(node_pool, where, cycles
 
 UNEVEN = """
 import os, sys, torch, torch.distributed as dist, expertway
+from expertway.launch import use_device
 rank, store, ending = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+device = use_device(sys.argv[4], rank)
 dist.init_process_group("gloo", store, rank=rank, world_size=2)
-exchange = expertway.Exchange(experts=2, device="cpu", timeout=1000)
-x = torch.randn(2000, 512)
-batch = exchange.dispatch(x, torch.full((2000, 1), 1 - rank))
+exchange = expertway.Exchange(experts=2, device=device, timeout=1000)
+x = torch.randn(2000, 512, device=device)
+batch = exchange.dispatch(x, torch.full((2000, 1), 1 - rank, device=device))
 pending = exchange.send_combine(batch.x, batch)
 assert torch.equal(pending.receive(), x)
 if rank == 1:
@@ -112,13 +114,22 @@ elif ending == "kill":
 
 @pytest.mark.parametrize("nodes", ["aa", pytest.param("ab", marks=needs_network)])
 @pytest.mark.parametrize(("ending", "status"), [("return", 0), ("exception", 1), ("kill", -9)])
-def test_ranks_end_one_after_the_other_without_closing(nodes, ending, status, tmp_path):
+def test_ranks_end_one_after_the_other_without_closing(node_pool, nodes, ending, status, tmp_path):
     shared_before = set(os.listdir("/dev/shm"))
     with ExitStack() as cleanup:
         ranks = []
         for rank, node in enumerate(nodes):
             environment = {"EXPERTWAY_NODE": node, "EXPERTWAY_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": "lo"}
-            command = [sys.executable, "-c", UNEVEN, str(rank), (tmp_path / "store").as_uri(), ending]
+            environment["EXPERTWAY_GPU_NETWORK"] = "1"
+            command = [
+                sys.executable,
+                "-c",
+                UNEVEN,
+                str(rank),
+                (tmp_path / "store").as_uri(),
+                ending,
+                node_pool.device_type,
+            ]
             pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             ranks.append(cleanup.enter_context(subprocess.Popen(command, env=os.environ | environment, **pipes)))
             cleanup.callback(ranks[-1].kill)
