@@ -194,7 +194,9 @@ def write_out_of_bounds(rank):
             found.append(finding(exchange.check, rf"\(call {int(name == 'out')}\).*guard after {name} changed")[0])
 
         trial.dispatch(exchange)
+        receive = trial.send_combine(exchange)
         bits(beyond(trial.batch.x, -1)).fill_(1)
+        receive()  # A call that has been sent does not fail for another's guard, so one that does can be made again.
         trial.batch = trial.batch._replace(x=None)  # It is gone before the next call.
         found.append(finding(lambda: trial.combine(exchange), r"^dispatch \(call 2\).*guard before batch.x")[0])
         run_trips(rank, EACH_RANK, exchange=exchange)

@@ -160,7 +160,7 @@ class Checked:
             check.pending.receive()
 
     def _verify(self, check: _Check, result: Any) -> None:
-        self._guards.check()
+        self._guards.check(check.call)
         check.verify(result, self._masked())
 
     def _run(self, work: Callable[[], Any], allocations: GuardedAllocations, confirm: Callable[[], None]) -> Any:

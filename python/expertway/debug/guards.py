@@ -86,15 +86,19 @@ class Guards:
             names = [name for name, output in outputs.items() if output is not None and output is allocation.output()]
             self._watched.append(_Watched(call, names[0] if names else "the routing", allocation))
 
-    def check(self) -> None:
-        """Raises for the oldest damaged guard, once."""
-        guards = [guard for each in self._watched for guard in (each.allocation.before, each.allocation.after)]
+    def check(self, call: Call | None = None) -> None:
+        """Raises for the oldest damaged guard, once. Given a call, reads only the guards of its outputs."""
+        chosen = {index: each for index, each in enumerate(self._watched) if call in (None, each.call)}
+        guards = [guard for each in chosen.values() for guard in (each.allocation.before, each.allocation.after)]
         if guards and (torch.cat(guards) != _PATTERN).any():
-            for index, each in enumerate(self._watched):
+            for index, each in chosen.items():
                 if error := each.damage():
                     del self._watched[index]
                     raise error
-        self._watched = deque((each for each in self._watched if each.allocation.output() is not None), _MOST_WATCHED)
+        if call is None:
+            self._watched = deque(
+                (each for each in self._watched if each.allocation.output() is not None), _MOST_WATCHED
+            )
 
     def clear(self) -> None:
         self._watched = deque(maxlen=_MOST_WATCHED)  # A new one, since another thread may be reading the old.
