@@ -88,7 +88,7 @@ class Case:
 def run_experts(batch, matrices):
     """Multiplies every row, whether or not it holds a token, so that a NaN in any reaches the matrices' gradient."""
     if batch.routing.layout == "slabs":
-        return (batch.x @ matrices).tanh()
+        return (batch.x[..., None] * matrices[:, None]).sum(2).tanh()
     by_every_expert = (batch.x[:, None, :, None] * matrices).sum(2).tanh()
     if batch.routing.layout == "compact":
         chosen = one_hot(batch.ids + 1, len(matrices) + 1)[..., 1:]
@@ -97,6 +97,15 @@ def run_experts(batch, matrices):
         row = torch.arange(batch.x.shape[0], device=batch.x.device)[:, None]
         factors = (row >= batch.offsets[:-1]) & (row < batch.offsets[1:])
     return (by_every_expert * factors[..., None]).sum(1).to(batch.x.dtype)
+
+
+def layer_by_replay(exchange, x, ids, weights, matrices, bias, second_bias):
+    routing = exchange.dispatch(x.detach(), ids, experts=7).routing
+    batch = exchange.dispatch(x, routing, weights)
+    half = run_experts(batch, matrices) / 2
+    return exchange.combine(half, batch, bias=bias) + exchange.combine(
+        half, routing, topk_weights=weights, bias=[None, second_bias]
+    )
 
 
 @contextmanager

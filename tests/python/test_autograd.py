@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import expertway
-from gradient_case import HIDDEN, TOPK, Case, nan_in_new_memory, run_experts
+from gradient_case import HIDDEN, TOPK, Case, layer_by_replay, nan_in_new_memory
 from support.pool import new_exchange, shared_exchange
 from support.trip import LAYOUTS
 
@@ -88,15 +88,6 @@ def use_foreign_weights(rank):
 
 def test_foreign_weights_get_the_gradients_of_every_rank_that_saw_them(pool):
     pool.run(2, use_foreign_weights)
-
-
-def layer_by_replay(exchange, x, ids, weights, matrices, bias, second_bias):
-    routing = exchange.dispatch(x.detach(), ids, experts=7).routing
-    batch = exchange.dispatch(x, routing, weights)
-    half = run_experts(batch, matrices) / 2
-    return exchange.combine(half, batch, bias=bias) + exchange.combine(
-        half, routing, topk_weights=weights, bias=[None, second_bias]
-    )
 
 
 def layer_that_skips_idle_experts(exchange, x, ids, weights, matrices, bias, second_bias):
@@ -194,6 +185,7 @@ def make_calls_without_gradients(rank):
     warned = {
         "dispatch with out=": lambda: exchange.dispatch(x, ids, out=room).x,
         "combine with out=": lambda: exchange.combine(batch.x, batch, out=home),
+        "out=": lambda: exchange.send_combine(batch.x, batch, out=home).receive(),
         "values=": lambda: exchange.combine(batch.x, batch, values=batch.x[:, 0], out_values=values),
     }
     for obstacle, call in (quiet | warned).items():

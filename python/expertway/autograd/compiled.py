@@ -36,30 +36,34 @@ def dispatch(exchange: "Exchange", x: Tensor, route: Any, weights: Tensor | None
     replays = isinstance(route, TracedRouting)
     if replays:
         where = (None, route.ticket)
-        shapes = (route.layout, route.local_experts, route.rows, route.topk, route.id_type)
+        layout, local_experts, rows, topk, id_type = (
+            route.layout,
+            route.local_experts,
+            route.rows,
+            route.topk,
+            route.id_type,
+        )
     else:
         where = (route, None)
-        shapes = _output_shapes(exchange, route, options)
+        layout, topk, id_type = options.get("layout") or "grouped", route.shape[1], route.dtype
+        local_experts = (_experts(exchange, options) + exchange.size - 1 - exchange.rank) // exchange.size
+        rows = _static_rows(exchange, layout, local_experts, topk, options)
     settings = [options.get(name) for name in operators.DISPATCH_OPTIONS]
-    results = operators.dispatch(x, *where, weights, exchange._key, *shapes, *settings)
-    rows, row_weights, ids, counts, offsets, ends, ticket = results
-    layout, local_experts, _, topk, id_type = shapes
+    ticket = operators.dispatch(
+        x.detach(), *where, None if weights is None else weights.detach(), exchange._key, *settings
+    )
+    if rows is None:
+        rows = ticket.item()
+        torch._check(rows >= 0)
+    claimed = operators.claim_batch(x, weights, ticket, layout, local_experts, rows, topk, id_type)
+    received, row_weights, ids, counts, offsets, ends = claimed
     compact = layout == "compact"
     if not replays:
+        weighted = weights is not None and not compact
         route = TracedRouting(
-            ticket,
-            counts,
-            offsets,
-            ends,
-            layout=layout,
-            local_experts=local_experts,
-            tokens=x.shape[0],
-            topk=topk,
-            id_type=id_type,
-            rows=rows.shape[-2],
-            weighted=weights is not None and not compact,
+            ticket, counts, offsets, ends, layout, local_experts, x.shape[0], topk, id_type, rows, weighted
         )
-    return Batch(rows, None, None if weights is None else row_weights, ids if compact else None, route)
+    return Batch(received, None, None if weights is None else row_weights, ids if compact else None, route)
 
 
 def combine(exchange: "Exchange", y: Tensor, batch: Batch, options: CombineOptions) -> Tensor:
@@ -106,20 +110,18 @@ def _experts(exchange: "Exchange", options: DispatchOptions) -> int:
     return options.get("experts") or exchange.experts or 0
 
 
-def _output_shapes(
-    exchange: "Exchange", topk_ids: Tensor, options: DispatchOptions
-) -> tuple[str, int, int | None, int, torch.dtype]:
-    """The layout, local experts, rows (None if exact), top-k and type of ids that the C++ library will choose."""
-    layout, topk = options.get("layout") or "grouped", topk_ids.shape[1]
-    local_experts = (_experts(exchange, options) + exchange.size - 1 - exchange.rank) // exchange.size
+def _static_rows(
+    exchange: "Exchange", layout: str, local_experts: int, topk: int, options: DispatchOptions
+) -> int | None:
+    """What the C++ library will choose, which a graph must know beforehand. None if sizes are exact."""
     max_tokens = options.get("max_tokens") or exchange.max_tokens or 0
-    rows, exact = options.get("capacity"), options.get("exact")
-    if exact or (exact is None and not max_tokens and not rows):
-        rows = None
-    elif not rows:
-        alignment = 1 if layout == "compact" else options.get("alignment") or 1
-        rows = exchange.size * max_tokens
-        if layout == "grouped":
-            rows = rows * topk + (alignment - 1) * local_experts
-        rows = (rows + alignment - 1) // alignment * alignment
-    return layout, local_experts, rows, topk, topk_ids.dtype
+    capacity, exact = options.get("capacity"), options.get("exact")
+    if exact or (exact is None and not max_tokens and not capacity):
+        return None
+    if capacity:
+        return capacity
+    alignment = 1 if layout == "compact" else options.get("alignment") or 1
+    rows = exchange.size * max_tokens
+    if layout == "grouped":
+        rows = rows * topk + (alignment - 1) * local_experts
+    return (rows + alignment - 1) // alignment * alignment

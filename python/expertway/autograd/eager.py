@@ -35,7 +35,7 @@ def dispatch(exchange: "Exchange", x: Tensor, route: Any, weights: Tensor | None
 def combine(exchange: "Exchange", y: Tensor, batch: Batch | Routing, options: CombineOptions) -> Tensor:
     routing, row_weights = routing_and_weights(batch, options)
     out = run_combine(exchange, y, routing, row_weights, options)
-    if not (is_grad_enabled() and exchange.autograd and any_requires_grad(*_combine_inputs(y, batch, options))):
+    if not (is_grad_enabled() and exchange.autograd and _combine_needs_gradients(y, batch, options)):
         return out
     if obstacle := combine_obstacle(options):
         return refuse_rows(obstacle, _combine_inputs(y, batch, options), out)
@@ -52,7 +52,8 @@ def send_dispatch(
     pending = exchange._native.send_dispatch(x, _native_route(route), weights, options)
     exchange._calls += 1
     if is_grad_enabled() and exchange.autograd and any_requires_grad(*(inputs := (x, weights, options.get("scales")))):
-        return pending, lambda fields: refuse_batch("send_dispatch", inputs, Batch._make(fields))
+        obstacle = dispatch_obstacle(x, options) or "send_dispatch"
+        return pending, lambda fields: refuse_batch(obstacle, inputs, Batch._make(fields))
     return pending, Batch._make
 
 
@@ -63,14 +64,15 @@ def send_combine(
     pending = exchange._native.send_combine(y, _native_route(routing), row_weights, options)
     exchange._calls += 1
     if is_grad_enabled() and exchange.autograd and any_requires_grad(*(inputs := _combine_inputs(y, batch, options))):
-        return pending, lambda out: refuse_rows("send_combine", inputs, out)
+        obstacle = combine_obstacle(options) or "send_combine"
+        return pending, lambda out: refuse_rows(obstacle, inputs, out)
     return pending, lambda out: out
 
 
 def run_dispatch(exchange: "Exchange", x: Tensor, route: Any, weights: Tensor | None, options: Any) -> Batch:
     fields = exchange._native.dispatch(x, _native_route(route), weights, options)
     exchange._calls += 1
-    return Batch._make(fields)
+    return tuple.__new__(Batch, fields)  # Quicker than `_make`.
 
 
 def run_combine(exchange: "Exchange", y: Tensor, routing: Any, row_weights: Tensor | None, options: Any) -> Tensor:
@@ -93,9 +95,13 @@ def _native_route(route: Any) -> Any:
     return call_of(route.ticket).routing if type(route) is TracedRouting else route
 
 
+def _combine_needs_gradients(y: Tensor, batch: Batch | Routing, options: CombineOptions) -> bool:
+    if not options and type(batch) is Batch:  # Spares the usual call the gathering of its inputs.
+        return any_requires_grad(y, batch.x, batch.weights)
+    return any_requires_grad(*_combine_inputs(y, batch, options))
+
+
 def _combine_inputs(y: Tensor, batch: Batch | Routing, options: CombineOptions) -> tuple[object, ...]:
-    if not options:
-        return y, *anchors(batch)
     return y, *anchors(batch), options.get("topk_weights"), options.get("values"), *biases(options)
 
 

@@ -11,11 +11,11 @@ from torch._compile import _disable_dynamo
 
 from expertway._native import Error, Routing
 from expertway.autograd.backward import Call
+from expertway.batch import Batch
 
 if TYPE_CHECKING:
     from expertway.exchange import Exchange
 
-_CALL = "_expertway_call"
 _keys = itertools.count()
 _exchanges: "WeakValueDictionary[int, Exchange]" = WeakValueDictionary()
 
@@ -31,23 +31,29 @@ def exchange_of(key: int) -> "Exchange":
 
 
 def blank_ticket() -> Tensor:
-    return torch.empty(1, dtype=torch.uint8, device="cpu")
+    return torch.empty((), dtype=torch.int64, device="cpu")
 
 
-def new_ticket(call: Call) -> Tensor:
-    """A tensor that keeps `call` alive. Its storage holds it, because autograd saves aliases of a tensor."""
-    ticket = blank_ticket()
-    setattr(ticket.untyped_storage(), _CALL, call)
+def new_ticket(call: Call, batch: Batch | None = None) -> Tensor:
+    """A tensor whose value is the routing's rows, and which keeps the arguments alive.
+
+    Its storage holds them, because autograd saves aliases of a tensor.
+    """
+    ticket = blank_ticket().fill_(call.routing.rows)
+    vars(ticket.untyped_storage()).update(expertway_call=call, expertway_batch=batch)
     return ticket
 
 
 def call_of(ticket: Tensor) -> Call:
-    call: Call | None = getattr(ticket.untyped_storage(), _CALL, None)
+    call: Call | None = vars(ticket.untyped_storage()).get("expertway_call")
     if call is None:
-        raise Error(
-            "a compiled call's routing was lost in a copy; saved-tensor hooks must leave CPU tensors as they are"
-        )
+        raise Error("a compiled call's routing was lost in a copy; saved-tensor hooks must not copy CPU tensors")
     return call
+
+
+def take_batch(ticket: Tensor) -> Batch:
+    batch: Batch = vars(ticket.untyped_storage()).pop("expertway_batch")
+    return batch
 
 
 @dataclass(eq=False)

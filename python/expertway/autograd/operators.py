@@ -12,7 +12,7 @@ from torch._library.effects import EffectType
 
 from expertway.autograd.arguments import any_requires_grad, applied_weights
 from expertway.autograd.eager import last_call, run_combine, run_dispatch
-from expertway.autograd.handles import blank_ticket, call_of, exchange_of, new_ticket
+from expertway.autograd.handles import blank_ticket, call_of, exchange_of, new_ticket, take_batch
 
 DISPATCH_OPTIONS = (
     "layout",
@@ -43,41 +43,45 @@ def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
     return like.new_empty(0) if tensor is None else tensor
 
 
+# A dispatch is two operators, because Inductor cannot take a size that depends on data from one that is ordered.
 @_collective(
     "dispatch",
-    "(Tensor x, Tensor? topk_ids, Tensor? replayed, Tensor? weights, int key, str laid_out, SymInt local_experts,"
-    " SymInt? rows, SymInt topk, ScalarType id_type, str? layout, SymInt? alignment, bool? exact, SymInt? experts,"
-    " SymInt? max_tokens, SymInt? capacity, str? zero, bool? foreign_weights, SymInt? sms)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor x, Tensor? topk_ids, Tensor? replayed, Tensor? weights, int key, str? layout, SymInt? alignment,"
+    " bool? exact, SymInt? experts, SymInt? max_tokens, SymInt? capacity, str? zero, bool? foreign_weights,"
+    " SymInt? sms) -> Tensor",
 )
 def dispatch(
-    x: Tensor, topk_ids: Tensor | None, replayed: Tensor | None, weights: Tensor | None, key: int, *others: Any
-) -> tuple[Tensor, ...]:
-    """Returns the rows, weights, ids, counts, offsets, ends and ticket. `others` are the shapes, then the options."""
-    exchange, options = exchange_of(key), dict(zip(DISPATCH_OPTIONS, others[-len(DISPATCH_OPTIONS) :], strict=True))
+    x: Tensor, topk_ids: Tensor | None, replayed: Tensor | None, weights: Tensor | None, key: int, *settings: Any
+) -> Tensor:
+    """Returns the call's ticket, which holds the batch until it is claimed."""
+    exchange, options = exchange_of(key), dict(zip(DISPATCH_OPTIONS, settings, strict=True))
     batch = run_dispatch(exchange, x, topk_ids if replayed is None else call_of(replayed).routing, weights, options)
-    routing = batch.routing
+    return new_ticket(last_call(exchange, batch.routing, options), batch)
+
+
+@_collective(
+    "claim_batch",
+    "(Tensor x, Tensor? weights, Tensor ticket, str layout, SymInt local_experts, SymInt rows, SymInt topk,"
+    " ScalarType id_type) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+)
+def claim_batch(x: Tensor, weights: Tensor | None, ticket: Tensor, *shapes: Any) -> tuple[Tensor, ...]:
+    """Returns the rows, weights, ids, counts, offsets and ends. The dispatch's gradients pass through this operator."""
+    batch = take_batch(ticket)
     # These share the routing's memory, whereas a graph may overwrite what an operator returns.
-    tables = (routing.counts.clone(), routing.offsets.clone(), routing.ends.clone())
-    ticket = new_ticket(last_call(exchange, routing, options))
-    return batch.x, _or_empty(batch.weights, x), _or_empty(batch.ids, x), *tables, ticket
+    tables = (batch.counts.clone(), batch.offsets.clone(), batch.routing.ends.clone())
+    return batch.x, _or_empty(batch.weights, x), _or_empty(batch.ids, x), *tables
 
 
-def _dispatch_shapes(
+def _batch_shapes(
     x: Tensor,
-    topk_ids: Tensor | None,
-    replayed: Tensor | None,
     weights: Tensor | None,
-    key: int,
+    ticket: Tensor,
     layout: str,
     local_experts: int,
-    rows: Any,
+    rows: int,
     topk: int,
     id_type: torch.dtype,
-    *options: Any,
 ) -> tuple[Tensor, ...]:
-    if rows is None:
-        rows = torch.library.get_ctx().new_dynamic_size()
     places = (local_experts, rows) if layout == "slabs" else (rows,)
     choices = (rows, topk) if layout == "compact" else places
     return (
@@ -85,7 +89,6 @@ def _dispatch_shapes(
         x.new_empty(0) if weights is None else x.new_empty(choices, dtype=torch.float32),
         x.new_empty(choices, dtype=id_type) if layout == "compact" else x.new_empty(0),
         *(x.new_empty(local_experts + extra, dtype=torch.int32) for extra in (0, 1, 0)),
-        blank_ticket(),
     )
 
 
@@ -110,17 +113,17 @@ def _dispatch_backward_shapes(
 
 
 def _record_dispatch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, _, _, weights, *_ = inputs
+    x, weights, ticket, *_ = inputs
     ctx.wanted = (x.requires_grad, any_requires_grad(weights))
     ctx.choices = (x.shape[0], 0 if weights is None else weights.shape[1])
     ctx.mark_non_differentiable(*(output[nth] for nth in (0, 1) if not ctx.wanted[nth]), *output[2:])
-    ctx.save_for_backward(output[-1])
+    ctx.save_for_backward(ticket)
 
 
 def _differentiate_dispatch(ctx: Any, rows: Tensor, weights: Tensor, *others: Tensor) -> tuple[Tensor | None, ...]:
     given = _only(ctx.wanted, (rows, weights))
     to_x, to_weights = _only(ctx.wanted, dispatch_backward(*ctx.saved_tensors, *given, *ctx.choices))
-    return to_x, None, None, to_weights, *[None] * (len(ctx.needs_input_grad) - 4)
+    return to_x, to_weights, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
 def _only(wanted: tuple[bool, ...], tensors: tuple[Tensor, ...]) -> list[Tensor | None]:
@@ -198,8 +201,9 @@ def _differentiate_combine(ctx: Any, gradient: Tensor, _ticket: Tensor) -> tuple
     return *_only(wanted, (to_y, to_weights, to_weights, gradient, gradient)), *[None] * (len(needed) - len(wanted))
 
 
-dispatch.register_fake(_dispatch_shapes)
-dispatch.register_autograd(_differentiate_dispatch, setup_context=_record_dispatch)
+dispatch.register_fake(lambda *arguments: blank_ticket())
+claim_batch.register_fake(_batch_shapes)
+claim_batch.register_autograd(_differentiate_dispatch, setup_context=_record_dispatch)
 dispatch_backward.register_fake(_dispatch_backward_shapes)
 combine.register_fake(_combine_shapes)
 combine.register_autograd(_differentiate_combine, setup_context=_record_combine)
