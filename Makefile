@@ -68,7 +68,7 @@ test-model: dev-tools
 lint: dev-tools
 	$(python) -m ruff check
 	$(python) -m ruff format --check
-	$(python) -m mypy python/expertway compat/deep_ep compat/deep_ep_cpp benchmarks examples/moe_layer.py
+	$(python) -m mypy python/expertway compat/deep_ep compat/deep_ep_cpp benchmarks examples
 	@clang-format --dry-run --Werror $(sources)
 	$(configure) -B $(BUILD)/lint -DEXPERTWAY_TESTS=ON -DEXPERTWAY_PYTHON=ON -DCMAKE_EXPORT_COMPILE_COMMANDS=ON \
 	    -DPython_EXECUTABLE=$$(command -v $(python))
@@ -97,5 +97,5 @@ endif
 dev-tools: tools
 ifndef OFFLINE
 	scripts/apt-install.sh iproute2 libgtest-dev libopenmpi-dev openmpi-bin spin
-	$(python) scripts/install_requirements.py test lint
+	$(python) scripts/install_requirements.py test lint transformers
 endif

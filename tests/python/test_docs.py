@@ -19,9 +19,11 @@ def examples_of(page):
     return program
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/layer.md"])
 def test_the_examples_run(page):
     program = examples_of((ROOT / page).read_text())
+    if "transformers" in program:
+        pytest.importorskip("transformers")
     assert "assert" in program, f"{page} has no example that checks its result"
     without_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run([sys.executable, "-c", program], env=without_gpu, capture_output=True, text=True, timeout=120)
