@@ -23,13 +23,15 @@ from workload import Case, make_inputs, require_close
 TOKENS_PER_SAMPLE = 2048
 
 
-def measure(rank: Rank, case: Case, nodes: int) -> dict[str, list[float]]:
+def measure(rank: Rank, case: Case, nodes: int, carry_on: bool) -> dict[str, list[float]]:
     os.environ.update(EXPERTWAY_NODE=str(rank.rank * nodes // rank.size), EXPERTWAY_PROVIDER="tcp")
     x, ids, weights = make_inputs(rank, case)
     weights = weights * torch.linspace(1, 2, case.tokens)[:, None]  # Sums other than 1, for the check to see.
     baseline = GlooBaseline(rank, case)
     rows, out = torch.empty_like(baseline.expert_rows), torch.empty_like(x)
-    with expertway.Exchange(rank.group, experts=case.experts, device="cpu", sms=case.sms) as exchange:
+    with expertway.Exchange(
+        rank.group, experts=case.experts, device="cpu", sms=case.sms, carry_on=carry_on
+    ) as exchange:
 
         def round_trip() -> Tensor:
             batch = exchange.dispatch(x, ids, weights, exact=True, out=rows)
@@ -56,6 +58,7 @@ def main() -> None:
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
     parser.add_argument("--nodes", type=int, default=1, help="default: 1")
+    parser.add_argument("--carry-on", action="store_true", help="time an exchange that can mask failed ranks")
     parser.add_argument("--json", action="store_true", help="print one JSON object per case")
     args = parser.parse_args()
     shape = {name: getattr(args, name) for name in defaults}
@@ -66,7 +69,7 @@ def main() -> None:
         parser.error(f"the baseline needs --experts ({args.experts}) to be a multiple of --ranks ({args.ranks})")
     with LocalRanks(args.ranks) as ranks:
         for tokens in args.tokens:
-            samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape), args.nodes)
+            samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape), args.nodes, args.carry_on)
             times = {name: round(median_of_slowest([each[name] for each in samples]), 3) for name in samples[0]}
             ours, theirs, chunked = times.values()
             if args.json:

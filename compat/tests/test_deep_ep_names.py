@@ -110,14 +110,11 @@ def refuses_by_name(rank):
         (combine, "overlap", True),
         (combine, "use_logfmt", True),
         (combine, "combine_wait_recv_cost_stats", per_rank),
-        (lambda **options: v1_buffer(rank, **options), "enable_shrink", True),
         (lambda **options: v2_buffer(rank, **options), "num_cpu_bytes", 1 << 21),
         (lambda **options: v2_buffer(rank, deep_ep.EPBuffer, **options), "lb_allocation_plan_or_num_bytes", 1 << 21),
     ]:
         with pytest.raises(NotImplementedError, match=name):
             call(**{name: value})
-    with pytest.raises(NotImplementedError, match="low_latency_query_mask_buffer"):
-        buffer.low_latency_query_mask_buffer(per_rank)
     with pytest.raises(NotImplementedError, match="get_local_buffer_tensor"):
         buffer.get_local_buffer_tensor(torch.uint8)
 

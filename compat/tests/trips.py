@@ -214,10 +214,10 @@ def low_latency_step(buffer, trip, max_tokens=MAX_TOKENS, out=None):
     return recv_x, counts, out
 
 
-def check_low_latency_step(trip, outputs, max_tokens=MAX_TOKENS, order="by_rank"):
+def check_low_latency_step(trip, outputs, max_tokens=MAX_TOKENS, order="by_rank", relayed=True):
     recv_x, counts, out = outputs
     trip.check_slabs(recv_x, counts, max_tokens)
-    trip.check_combined(out, order, weighted=True)
+    trip.check_combined(out, order, weighted=True, relayed=relayed)
 
 
 def v2_dispatch(buffer, trip, **options):

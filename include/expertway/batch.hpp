@@ -26,6 +26,7 @@ struct Routing {
   bool exact = false;
   bool weighted = false;             ///< A combine of the batch applies its weights by default.
   bool received = false;             ///< False between the halves of a split dispatch.
+  uint64_t membership = 0;           ///< Not zero if it holds only for one exchange, until that is rejoined.
   std::vector<int32_t> host_counts;  ///< `counts`, if sizes are exact.
 
   Tensor counts;         ///< [local experts]: the choices that each expert received.

@@ -78,6 +78,17 @@ class Exchange {
   /// Waits for this rank's calls, then checks. Graph replays are covered if they ran on `stream`.
   void synchronize(Stream stream = nullptr);
 
+  // These three need `Config::carry_on`.
+
+  /// int32 [ranks]: 1 for each rank that this one has masked by this point of the stream. Such a rank's rows are
+  /// absent from a dispatch or zero, and its experts may be left out of any sum. `out` may be absent.
+  Tensor masked(const Tensor& out = {}, Stream stream = nullptr);
+  /// Masks a rank for the later calls, without waiting for the timeout.
+  void mask(int rank, Stream stream = nullptr);
+  /// Collective over `group`, whose other processes call this too or create an exchange. Afterwards exactly the ranks
+  /// outside the group are masked. Graphs stay valid, and batches do not. It also revives an exchange that has ended.
+  void rejoin(const Group& group, Stream stream = nullptr);
+
   [[nodiscard]] int rank() const;
   [[nodiscard]] int size() const;
   [[nodiscard]] int sms() const;
@@ -87,11 +98,11 @@ class Exchange {
   /// One entry per rank. Needs `Config::count_traffic`, and waits for this rank's calls.
   std::vector<Traffic> traffic();
 
-  /// Each rank's node. Nodes are numbered from zero, in the order of their first ranks.
+  /// Each rank's node. Nodes are numbered from zero, in the order of their first ranks. One that has not joined has -1.
   [[nodiscard]] const std::vector<int>& nodes() const;
   /// `kRelay` or `kDirect`. It has no effect within one node.
   [[nodiscard]] Mode mode() const;
-  // Within one node these are zero and empty.
+  // Within one node these are empty, and zero unless the exchange carries on.
   [[nodiscard]] int64_t network_bytes() const;
   [[nodiscard]] Transport transport() const;
   /// One entry per rank. Waits for this rank's calls, and for their writes.

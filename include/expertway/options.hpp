@@ -17,7 +17,7 @@ inline constexpr int64_t kMaxChoices = (1 << 27) - 1;  ///< Tokens times top-k, 
 inline constexpr int64_t kMaxRowBytes = 1 << 20;
 inline constexpr int64_t kDefaultWindowBytes = 60 << 20;
 
-/// The processes that take part. `all_gather` is used only while an exchange is being created.
+/// The processes that take part. `all_gather` is used only while an exchange is being created or rejoined.
 struct Group {
   int rank = 0;
   int size = 1;
@@ -48,6 +48,12 @@ struct Config {
   int64_t network_bytes = 0;  ///< This rank's buffers for other nodes, beside its window. Zero chooses.
   /// On the CPU, a call that waits for a peer asks this every 50 ms, on the caller's thread. True ends the exchange.
   std::function<bool()> interrupted;
+
+  /// A rank that fails, or is silent for the timeout, is masked, and calls finish without it. See `Exchange::masked`.
+  bool carry_on = false;
+  // With `carry_on`, the group may be only some of the exchange's ranks. The rest are masked until they join.
+  int size = 0;             ///< Zero is the group's.
+  std::optional<int> rank;  ///< By default the group's.
 };
 
 enum class Layout : uint8_t {

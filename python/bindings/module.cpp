@@ -184,10 +184,11 @@ std::vector<int> nodes(int rank, int size, nb::handle all_gather, Device device)
   return without_gil([&] { return nodes_of(group_of(rank, size, all_gather), device); });
 }
 
-void construct(PyExchange* self, int rank, int size, nb::handle all_gather, int experts, int topk, int64_t hidden,
-               int64_t max_tokens, Device device, int sms, double timeout, int64_t window_bytes, bool count_traffic,
-               uint64_t first_call, nb::handle mode, int64_t network_bytes) {
-  const Group group = group_of(rank, size, all_gather);
+void construct(PyExchange* self, int group_rank, int group_size, nb::handle all_gather, int experts, int topk,
+               int64_t hidden, int64_t max_tokens, Device device, int sms, double timeout, int64_t window_bytes,
+               bool count_traffic, uint64_t first_call, nb::handle mode, int64_t network_bytes, bool carry_on, int size,
+               std::optional<int> rank) {
+  const Group group = group_of(group_rank, group_size, all_gather);
   new (self) PyExchange(group, {.experts = experts,
                                 .topk = topk,
                                 .hidden = hidden,
@@ -201,14 +202,17 @@ void construct(PyExchange* self, int rank, int size, nb::handle all_gather, int 
                                 .first_call = first_call,
                                 .mode = mode_from_python(mode),
                                 .network_bytes = network_bytes,
-                                .interrupted = run_signal_handlers});
+                                .interrupted = run_signal_handlers,
+                                .carry_on = carry_on,
+                                .size = size,
+                                .rank = rank});
 }
 
 void bind_exchange(nb::module_& module) {
   nb::class_<PyExchange> type(module, "Exchange");
-  type.def("__init__", construct, "rank"_a, "size"_a, "all_gather"_a, "experts"_a, "topk"_a, "hidden"_a, "max_tokens"_a,
-           "device"_a, "sms"_a, "timeout"_a, "window_bytes"_a, "count_traffic"_a, "first_call"_a, "mode"_a.none(),
-           "network_bytes"_a);
+  type.def("__init__", construct, "group_rank"_a, "group_size"_a, "all_gather"_a, "experts"_a, "topk"_a, "hidden"_a,
+           "max_tokens"_a, "device"_a, "sms"_a, "timeout"_a, "window_bytes"_a, "count_traffic"_a, "first_call"_a,
+           "mode"_a.none(), "network_bytes"_a, "carry_on"_a, "size"_a, "rank"_a.none());
   const auto call = [&](const char* name, auto function) {
     type.def(name, function, "rows"_a.none(), "route"_a.none(), "weights"_a.none(), "options"_a);
   };
@@ -241,11 +245,30 @@ void bind_exchange(nb::module_& module) {
       .def("barrier", [](PyExchange& self) { self.on_stream(&Exchange::barrier); })
       .def("synchronize", [](PyExchange& self) { self.on_stream(&Exchange::synchronize); })
       .def("check", [](PyExchange& self) { self.use([](Exchange& exchange) { exchange.check(); }); })
+      .def(
+          "masked",
+          [](PyExchange& self, nb::handle out) {
+            const Tensor given = from_python(out, "out", Strides::kKeep);
+            return to_python(self.use([&, stream = current_stream(self.device())](Exchange& exchange) {
+              return exchange.masked(given, stream);
+            }));
+          },
+          "out"_a.none())
+      .def("mask",
+           [](PyExchange& self, int rank) {
+             self.use(
+                 [rank, stream = current_stream(self.device())](Exchange& exchange) { exchange.mask(rank, stream); });
+           })
+      .def("rejoin",
+           [](PyExchange& self, int rank, int size, nb::handle all_gather) {
+             self.use([group = group_of(rank, size, all_gather),
+                       stream = current_stream(self.device())](Exchange& exchange) { exchange.rejoin(group, stream); });
+           })
       .def("resources",
            [](PyExchange& self) {
              const Exchange exchange = self.use([](Exchange& open) { return open; });
-             return nb::make_tuple(exchange.sms(), exchange.max_sms(), exchange.window_bytes(),
-                                   exchange.network_bytes(), exchange.nodes(),
+             return nb::make_tuple(exchange.rank(), exchange.size(), exchange.sms(), exchange.max_sms(),
+                                   exchange.window_bytes(), exchange.network_bytes(), exchange.nodes(),
                                    kModeNames[static_cast<size_t>(exchange.mode())]);
            })
       .def("transport",

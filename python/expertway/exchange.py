@@ -131,6 +131,9 @@ class Exchange:
             and otherwise relays.
         network_bytes: This rank's buffers for other nodes, beside its window. None chooses.
         autograd: False keeps every call out of autograd, for programs that make the backward calls themselves.
+        carry_on: A rank that fails, or is silent for `timeout`, is masked, and calls finish without it.
+        size: With `carry_on`, the ranks of the exchange, if the group has only some. The rest can `rejoin` later.
+        rank: With `carry_on`, which of them this process is. None is its rank in the group.
     """
 
     def __init__(
@@ -150,18 +153,21 @@ class Exchange:
         mode: Literal["relay", "direct"] | None = None,
         network_bytes: int | None = None,
         autograd: bool = True,
+        carry_on: bool = False,
+        size: int | None = None,
+        rank: int | None = None,
     ) -> None:
         self.device = _resolve(device)
         self.experts, self.topk, self.hidden, self.max_tokens = experts, topk, hidden, max_tokens
-        self.autograd = autograd
+        self.autograd, self.carry_on = autograd, carry_on
         self._calls = 0  # Dispatches and combines so far, by which ranks name one in a backward pass.
         self._key = new_key(self)
-        self.rank, self.size, all_gather = as_group(group)
+        group_rank, group_size, all_gather = as_group(group)
         on_gpu = self.device.type == "cuda"
         with _gathering_on(self.device):
             self._native = _native.Exchange(
-                rank=self.rank,
-                size=self.size,
+                group_rank=group_rank,
+                group_size=group_size,
                 all_gather=all_gather,
                 experts=experts or 0,
                 topk=topk or 0,
@@ -175,9 +181,17 @@ class Exchange:
                 first_call=first_call,
                 mode=mode,
                 network_bytes=network_bytes or 0,
+                carry_on=carry_on,
+                size=size or 0,
+                rank=rank,
             )
-        self.sms, self.max_sms, self.window_bytes, self.network_bytes, self.nodes, self.mode = self._native.resources()
-        self.transport = Transport(*self._native.transport()) if self.network_bytes else None
+        self._read_resources()
+
+    def _read_resources(self) -> None:
+        resources = self._native.resources()
+        self.rank, self.size, self.sms, self.max_sms, self.window_bytes, self.network_bytes = resources[:6]
+        self.nodes, self.mode = resources[6:]
+        self.transport = Transport(*self._native.transport()) if max(self.nodes) > 0 else None
 
     def dispatch(
         self,
@@ -220,6 +234,27 @@ class Exchange:
     def barrier(self) -> None:
         """Later work on the current stream starts once every rank has reached its barrier."""
         self._native.barrier()
+
+    def masked(self, out: Tensor | None = None) -> Tensor:
+        """int32 [ranks]: 1 for each rank that this one has masked by this point of the stream. Needs `carry_on`.
+
+        Such a rank's rows are absent from a dispatch or zero, and its experts may be left out of any sum.
+        """
+        return self._native.masked(out)
+
+    def mask(self, rank: int) -> None:
+        """Masks a rank for the later calls, without waiting for the timeout. Only `rejoin` undoes it."""
+        self._native.mask(rank)
+
+    def rejoin(self, group: Any = None) -> None:
+        """Collective over `group`, whose other processes call this too or create an exchange with `carry_on`.
+
+        Afterwards exactly the ranks outside the group are masked. Graphs stay valid, and batches do not.
+        """
+        with _gathering_on(self.device):
+            self._native.rejoin(*as_group(group))
+        self._calls = 0
+        self._read_resources()
 
     def check(self) -> None:
         """Raises if a call that has already run failed. Dispatch, combine and barrier begin with this."""

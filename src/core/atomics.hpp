@@ -54,7 +54,16 @@ EXPERTWAY_SHARED uint64_t fetch_add(uint64_t* word, uint64_t amount) {
 #endif
 }
 
-/// The same as an acquire and a release.
+/// Likewise.
+EXPERTWAY_SHARED uint64_t swap_word(uint64_t* word, uint64_t value) {
+#ifdef __CUDA_ARCH__
+  return atomicExch(reinterpret_cast<unsigned long long*>(word), value);
+#else
+  return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
+#endif
+}
+
+/// `fetch_add` as an acquire and a release, at system scope.
 EXPERTWAY_SHARED uint64_t fetch_add_ordered(uint64_t* word, uint64_t amount) {
 #ifdef __CUDA_ARCH__
   uint64_t old;

@@ -39,8 +39,12 @@ class Backend {
   Backend& operator=(Backend&&) = delete;
   virtual ~Backend() = default;
 
-  /// Collective. Maps the windows of this rank's node, and finds what its share of the device can do.
-  virtual Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) = 0;
+  /// Collective. Gives each rank memory that its node maps.
+  virtual Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) = 0;
+  /// They last until the launches have ended.
+  virtual void keep(Windows windows) = 0;
+  /// Collective. What this rank's share of the device can do.
+  virtual Capabilities capabilities(const Group& group) = 0;
   /// Before any launch that crosses nodes. Returns what the proxy needs in order to reach a GPU's window, or null.
   virtual std::shared_ptr<net::Gpu> prepare_crossing() = 0;
   [[nodiscard]] virtual const Windows& windows() const = 0;
@@ -67,7 +71,7 @@ class Backend {
   virtual void synchronize(Stream stream) = 0;
   /// From the window, once the launches so far have ended.
   virtual void read(void* to, const void* from, size_t bytes) = 0;
-  /// To the window, before any launch.
+  /// To the window, while no launch is running.
   virtual void write(void* to, const void* from, size_t bytes) = 0;
 };
 

@@ -91,6 +91,7 @@ class DispatchOperation final : public Operation<Batch> {
     result().routing = fresh_ = std::make_shared<Routing>();
     fresh_->rank = engine().rank();
     fresh_->ranks = engine().ranks();
+    fresh_->membership = engine().membership();
     fresh_->experts = call_.ids.placement.experts;
     fresh_->local_experts = call_.ids.placement.count(engine().rank());
     fresh_->tokens = ids_.shape[0];

@@ -55,6 +55,11 @@ class DispatchRows {
     each_lane(team_, weights, [&](int column) { call_.out_weights[int64_t{row} * weights + column] = 0; });
   }
 
+  /// Compact layout, by one warp.
+  EXPERTWAY_SHARED void clear_row_ids(int row) const {
+    each_lane(team_, call_.topk.value, [&](int column) { write_id(int64_t{row} * call_.topk.value + column, -1); });
+  }
+
   /// Compact layout, by every channel: marks the rows from `used` on as choosing nothing.
   EXPERTWAY_SHARED void clear_ids(int used) const {
     const int64_t end = int64_t{call_.rows} * call_.topk.value;

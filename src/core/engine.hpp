@@ -1,18 +1,21 @@
 // The host's state of an exchange: its device, its windows, and which calls are in flight.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <vector>
 
 #include "core/backend.hpp"
+#include "core/require.hpp"
 #include "cross/network.hpp"
 #include "expertway/batch.hpp"
 #include "expertway/exchange.hpp"
 
 namespace expertway {
 
-/// Only `check` and the constant accessors may be used without holding `lock`.
+/// Only `check`, and the accessors of what `rejoin` leaves alone, may be used without holding `lock`.
 class Engine {
  public:
   Engine(const Group& group, Config config);
@@ -25,8 +28,13 @@ class Engine {
   [[nodiscard]] int ranks() const { return common_.ranks.value; }
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
-  /// Null within one node.
+  [[nodiscard]] int sms() const { return sms_; }
+  /// For `Routing::membership`.
+  [[nodiscard]] uint64_t membership() const { return membership_; }
+  /// Null within one node, unless the exchange carries on.
   [[nodiscard]] const Network* network() const { return network_.get(); }
+  /// Null within one node.
+  [[nodiscard]] net::Proxy* proxy() const { return network_ ? network_->proxy() : nullptr; }
   /// Of the largest node.
   [[nodiscard]] int node_ranks() const { return network_ ? network_->node_ranks() : ranks(); }
 
@@ -72,6 +80,7 @@ class Engine {
 
   template <class AnyCall>
   void resume(Crossed<AnyCall>& call, Step step, Stream stream) {
+    require(std::ranges::count(in_flight_, call.serial) > 0, "the call was sent before the exchange was rejoined");
     call.steps = step;
     call.age = static_cast<int>(begun_ - call.serial);
     call.unfinished = static_cast<int>(begun_ - in_flight_.front()) + 1;
@@ -85,6 +94,9 @@ class Engine {
   [[nodiscard]] const Report& await_counts(uint64_t serial) const;
 
   void barrier(Stream stream);
+  [[nodiscard]] Tensor masked(const Tensor& out, Stream stream);
+  void mask(int rank, Stream stream);
+  void rejoin(const Group& group, Stream stream);
   /// Waits for the launches so far and their network writes, and for `stream`.
   void synchronize(Stream stream);
   [[nodiscard]] RouteCounts count_routes(const Tensor& topk_ids, int experts, Stream stream) const;
@@ -96,16 +108,29 @@ class Engine {
     if (!network_) return backend_->launch(static_cast<const AnyCall&>(call), stream);
     backend_->launch(call, stream);
     // A kernel cannot wake the proxy, and after a send half no caller is left to help it.
-    if (config_.device != kCpu || call.steps == kSend) network_->proxy().wake();
+    const bool unattended = config_.device != kCpu || call.steps == kSend || config_.carry_on;
+    if (unattended && proxy() != nullptr) proxy()->wake();
   }
   [[nodiscard]] Crossed<Call> rowless_call() const { return {common_, network_ ? network_->crossing() : Crossing{}}; }
   void announce_finished(Stream stream);
+
+  // Collective, and the same steps for a rank that rejoins as for a new one.
+  void connect(const Group& group);
+  void agree_on_capabilities(const Group& group);
+
+  void lay_out(const Members& members, int process);
+  void restart_calls();
+  // Makes the fault readable. Partner: `tell_host`.
+  [[nodiscard]] bool has_ended() const { return load_acquire(&common_.report->failed) != 0; }
+  void require_carrying_on(std::string_view call) const;
 
   Config config_;
   std::vector<int> nodes_;
   std::unique_ptr<Network> network_;  // Outlasts the backend, whose last kernels may still be posting to it.
   std::unique_ptr<Backend> backend_;
   Capabilities capabilities_{};
+  int sms_ = 0;
+  uint64_t membership_ = 0;
   Call common_;
   std::mutex mutex_;
   // Graph replays advance only the device's call numbers, so these serial numbers give distances and nothing more.

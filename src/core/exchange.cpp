@@ -96,6 +96,21 @@ void Exchange::barrier(Stream stream) {
   engine_->barrier(stream);
 }
 
+Tensor Exchange::masked(const Tensor& out, Stream stream) {
+  const auto lock = engine_->lock();
+  return engine_->masked(out, stream);
+}
+
+void Exchange::mask(int rank, Stream stream) {
+  const auto lock = engine_->lock();
+  engine_->mask(rank, stream);
+}
+
+void Exchange::rejoin(const Group& group, Stream stream) {
+  const auto lock = engine_->lock();
+  engine_->rejoin(group, stream);
+}
+
 void Exchange::check() const { engine_->check(); }
 
 void Exchange::synchronize(Stream stream) {
@@ -106,7 +121,7 @@ void Exchange::synchronize(Stream stream) {
 
 int Exchange::rank() const { return engine_->rank(); }
 int Exchange::size() const { return engine_->ranks(); }
-int Exchange::sms() const { return engine_->config().sms; }
+int Exchange::sms() const { return engine_->sms(); }
 int Exchange::max_sms() const { return engine_->capabilities().max_channels; }
 int64_t Exchange::window_bytes() const { return engine_->config().window_bytes; }
 
@@ -122,14 +137,16 @@ int64_t Exchange::network_bytes() const {
 }
 
 Transport Exchange::transport() const {
-  return engine_->network() != nullptr ? engine_->network()->proxy().transport() : Transport{};
+  const auto lock = engine_->lock();
+  return engine_->proxy() != nullptr ? engine_->proxy()->transport() : Transport{};
 }
 
 std::vector<NetworkTraffic> Exchange::network_traffic() {
-  if (engine_->network() == nullptr) return std::vector<NetworkTraffic>(size());
   const auto lock = engine_->lock();
-  engine_->synchronize(nullptr);
-  return engine_->network()->proxy().traffic();
+  if (engine_->proxy() == nullptr) return std::vector<NetworkTraffic>(size());
+  engine_->backend().synchronize(nullptr);
+  engine_->proxy()->drain();
+  return engine_->network()->traffic();
 }
 
 std::vector<int> nodes_of(const Group& group, Device device) {

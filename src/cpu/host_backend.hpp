@@ -22,8 +22,15 @@ class HostBackend final : public Backend {
  public:
   explicit HostBackend(std::function<bool()> interrupted) : interrupted_(std::move(interrupted)) {}
 
-  Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) override {
-    within_node(group, nodes, [&](const Group& node) { windows_ = map_host_windows(node, window_bytes); });
+  Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
+    Windows windows;
+    within_node(group, nodes, [&](const Group& node) { windows = map_host_windows(node, bytes); });
+    return windows;
+  }
+
+  void keep(Windows windows) override { windows_ = std::move(windows); }
+
+  Capabilities capabilities(const Group& group) override {
     const std::vector<Place> places = gather_places(group);
     return Runner::capabilities(
         static_cast<int>(std::ranges::count(places, places[group.rank].boot_id, &Place::boot_id)));
@@ -85,6 +92,8 @@ class HostBackend final : public Backend {
   template <class AnyCall>
   void cross(const Crossed<AnyCall>& call) {
     run_channels(call);
+    // Waiting for a write to a stopped peer would make the others take this rank for stopped too.
+    if (call.crossing.carries_on()) return;
     // A call that has returned needs nothing more from this process, which may now end in any way.
     if (call.runs(kReceive) || load_word(&report_->failed) != 0) call.crossing.proxy->drain();
   }

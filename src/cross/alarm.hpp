@@ -9,7 +9,10 @@ namespace expertway {
 static_assert(sizeof(Failure) <= sizeof(net::Notice));
 
 /// Whether the proxy has heard of a failure on another node, or found a broken link.
-EXPERTWAY_SHARED bool network_failed(const Crossing& crossing) { return load_word(&crossing.port.board->heard) != 0; }
+EXPERTWAY_SHARED bool network_failed(const Crossing& crossing) {
+  const net::Board* board = crossing.desk->port.board;
+  return board != nullptr && load_word(&board->heard) != 0;
+}
 
 /// A remote home's words come through its relay, which may be the rank that is missing.
 EXPERTWAY_SHARED Fault suspect_relay(const Topology& topology, int rank, Fault fault) {
@@ -24,16 +27,18 @@ EXPERTWAY_SHARED Fault suspect_relay(const Topology& topology, int rank, Fault f
 template <class Team>
 EXPERTWAY_SHARED void raise_alarm_everywhere(const Team& team, const Call& call, const Fault& own) {
   if (!claim_failure(call)) return;
-  net::Board* board = team.crossing().port.board;
+  // The others carry on without this rank, so they get no notice.
+  const bool alone = team.crossing().carries_on();
+  net::Board* board = team.crossing().desk->port.board;
   // Makes the notice or the peer readable. Partner: the proxy's store to `heard`.
-  const uint64_t heard = load_acquire(&board->heard);
+  const uint64_t heard = board == nullptr ? 0 : load_acquire(&board->heard);
   const Topology& topology = team.topology();
-  Failure failure =
-      failure_of(call, heard == net::kBrokenLink ? Fault{Problem::kBrokenLink, board->broken_peer, 0, 0, 0}
-                                                 : suspect_relay(topology, call.rank, own));
+  Failure failure = failure_of(call, heard == net::kBrokenLink
+                                         ? Fault{Problem::kBrokenLink, alone ? call.rank : board->broken_peer, 0, 0, 0}
+                                         : suspect_relay(topology, call.rank, own));
   if (heard == net::kNotice) {
     memcpy(&failure, &board->incoming, sizeof(failure));
-  } else {
+  } else if (!alone) {
     memcpy(&board->outgoing, &failure, sizeof(failure));
     // Publishes the notice. Partner: the proxy's load of `raised`.
     store_release(&board->raised, 1);

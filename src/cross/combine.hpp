@@ -29,6 +29,7 @@ class CrossCombine : Combine<Team, CrossPlaces<Team>> {
     Base::prepare();
     if (gateway_.open()) exchange();
     Base::close();
+    if (team_.crossing().carries_on()) gateway_.leave_if_failed();
   }
 
  private:
@@ -49,6 +50,7 @@ class CrossCombine : Combine<Team, CrossPlaces<Team>> {
     // A batch that fits is pushed before any of it is collected: a neighbour's send half may be waiting for the pushes.
     const int lag = share.whole ? rounds : kLead;
     const bool pushes = Base::pushes();
+    if (call_.runs(kSend) && weights_lead_all() && !send_weights({0, rounds})) return;
     if (pushes && call_.mails_weights() && !send_first_weights(lag)) return;
     EXPERTWAY_NO_UNROLL
     for (int step = 0; step < rounds + lag; ++step) {
@@ -67,25 +69,36 @@ class CrossCombine : Combine<Team, CrossPlaces<Team>> {
     return everyone_agrees_;
   }
 
-  EXPERTWAY_SHARED bool send_first_weights(int rounds) {
+  /// Ranks with different masks can differ about whether all batches fit. One that thinks so waits for weights in its
+  /// send half, so those of a batch that fits always leave in one.
+  [[nodiscard]] EXPERTWAY_SHARED bool weights_lead_all() const {
+    return call_.mails_weights() && team_.crossing().carries_on() && weights_.flow(call_.rank).whole;
+  }
+
+  EXPERTWAY_SHARED bool send_weights(Range rounds) {
     EXPERTWAY_NO_UNROLL
-    for (int round = 0; round < rounds; ++round) {
-      if (!send_weights(round)) return false;
+    for (int round = rounds.first; round < rounds.first + rounds.count; ++round) {
+      if (!send_round_weights(round)) return false;
     }
+    return true;
+  }
+
+  EXPERTWAY_SHARED bool send_first_weights(int rounds) {
+    if (!weights_lead_all() && !send_weights({0, rounds})) return false;
     if (!check_everyone()) return false;
     offer_weights(0);
     return gateway_.meet(kWeightsMeeting);
   }
 
   /// These parcels have no slots: a token's entry is its weights.
-  EXPERTWAY_SHARED bool send_weights(int round) {
+  EXPERTWAY_SHARED bool send_round_weights(int round) {
     if (!weights_.flow(call_.rank).includes(team_.channel(), round)) return true;
     weights_.await_room(round);
     if (!channel_.sync()) return false;
     jobs_.each_own_choice(segment_.tokens(round), [&](int token, int column, int index) {
       EXPERTWAY_NO_UNROLL
       for (int site = 0; site < team_.topology().link_count[kOutward]; ++site) {
-        weights_.outgoing_entry(site, token)[column] = bits_as<uint32_t>(call_.weights[index]);
+        if (weights_.open(site)) weights_.outgoing_entry(site, token)[column] = bits_as<uint32_t>(call_.weights[index]);
       }
     });
     if (!channel_.sync()) return false;
@@ -101,7 +114,7 @@ class CrossCombine : Combine<Team, CrossPlaces<Team>> {
 
   EXPERTWAY_SHARED bool push(int round, int lag) {
     const bool mails = call_.mails_weights();
-    if (mails && !send_weights(round + lag)) return false;
+    if (mails && !weights_lead_all() && !send_round_weights(round + lag)) return false;
     if (!move(true, round)) return false;
     if (mails) offer_weights(round + 1);
     if (!gateway_.arrive(pushes_meeting(round))) return false;

@@ -17,15 +17,17 @@ class CrossPlaces {
     return {team_, channel_, call_, direction, call_.routing.source_starts};
   }
 
-  /// A home gets one sum from each site, so here a site counts as one owner: that of its last column.
+  /// A home gets one sum from each site, so here a site counts as one owner: that of its last column. A choice of a
+  /// rank that is gone counts as none.
   [[nodiscard]] EXPERTWAY_SHARED Choice choice(int index) const {
     const int column = index % call_.topk.value;
     const Choice* choices = call_.routing.choices + (index - column);
+    const auto unused = [&](int other) { return choices[other].owner < 0 || gone(choices[other].owner); };
     Choice choice = choices[column];
-    choice.order = order_of(call_.topk.value, column, [&](int other) {
-      return choices[other].owner < 0 ? -1 : peer(choices[other].owner).leader;
-    });
+    choice.order = order_of(call_.topk.value, column,
+                            [&](int other) { return unused(other) ? -1 : peer(choices[other].owner).leader; });
     if (!call_.at_home()) choice.owner = choices[choice.order.last_column].owner;
+    if (unused(column)) choice.owner = -1;
     return choice;
   }
 
@@ -55,7 +57,8 @@ class CrossPlaces {
     if (!home.remote) return push_term(channel_, call_, route, mail, entry.source);
     channel_.post(home.relay, mail + route.column, round_of(entry) << kRankBits | call_.rank);
     if (!call_.mails_weights()) return push_term(channel_, call_, route, mail, entry.source);
-    const uint32_t weight = parcels(kOutward).incoming_entry(entry.source, entry.token)[route.column];
+    const uint32_t weight =
+        gone(entry.source) ? 0 : parcels(kOutward).incoming_entry(entry.source, entry.token)[route.column];
     return {row_of(call_, route), bits_as<float>(weight), 0};
   }
 
@@ -72,6 +75,7 @@ class CrossPlaces {
   static_assert(kMaxRanks <= 1 << kRankBits);
 
   [[nodiscard]] EXPERTWAY_SHARED Topology::Peer peer(int rank) const { return team_.topology().peers[rank]; }
+  [[nodiscard]] EXPERTWAY_SHARED bool gone(int rank) const { return Links(team_, channel_, call_).gone(rank); }
   [[nodiscard]] EXPERTWAY_SHARED uint64_t round_of(const Entry& entry) const {
     return entry.token >> call_.geometry.chunk_log2;
   }

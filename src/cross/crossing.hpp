@@ -1,8 +1,10 @@
 // What a launch needs in order to reach other nodes.
 //
-// A window then ends with a Desk and a region, which is all that the network can touch. The region has two lanes. Each
-// holds manifests, then outboxes, then inboxes and stand-in slots. Outboxes never share bytes with the rest, whatever
-// the call, because a rank can finish a call while its writes are still being read.
+// A rank then has a Desk after its window, and a region, which is all that the network can touch. The region has two
+// lanes. Each holds manifests, then outboxes, then inboxes and stand-in slots. Outboxes never share bytes with the
+// rest, whatever the call, because a rank can finish a call while its writes are still being read.
+//
+// An exchange that carries on uses all this within a node too, with every rank as a node of its own.
 #pragma once
 
 #include <cstdint>
@@ -28,8 +30,9 @@ struct alignas(kLineBytes) Manifest {
 /// The network's counters, of which a rank has a set for each partner.
 struct Counters {
   static constexpr int kPerLane = 3 + 2 * kWholeRounds;
-  static constexpr int kFinished = 2 * kPerLane;  // The partner's finished calls. Only this one is never reset.
-  static_assert(kFinished < net::kCounters);
+  static constexpr int kFinished = 2 * kPerLane;  // The partner's finished calls. Not reset from here on.
+  static constexpr int kPulses = kFinished + 1;
+  static_assert(kPulses < net::kLostCounter);
 
   int first;  // Of a lane.
 
@@ -40,7 +43,8 @@ struct Counters {
   }
 };
 
-/// A rank's own state. It is in the window only because that is the device's memory.
+/// A rank's own state. It is in the window only because that is the device's memory. All that changes when ranks
+/// rejoin is here rather than in a launch's arguments, so that graphs stay valid.
 struct Desk {
   /// How one rank's channels find out which is the last to be done with a parcel. That one sets it back to zero.
   struct Tallies {
@@ -48,15 +52,24 @@ struct Desk {
     uint64_t emptied;
   };
 
+  // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are host functions.
   Topology topology;
+  net::Port port;
+  std::byte* regions[kMaxRanks];  // Null unless it is mapped.
+  uint8_t in_proxy[kMaxRanks];    // Each rank's number in the group that connected the proxy.
+  uint64_t masked[kMaxRanks];
+  uint64_t beat;  // Of the last pulse.
+  uint64_t channels_done;
   net::Tickets tickets;
-  Tallies tallies[2][kMaxRanks][kWholeRounds];  // NOLINT(*-avoid-c-arrays): by direction, link and place.
+  Tallies tallies[2][kMaxRanks][kWholeRounds];  // By direction, link and place.
+  // NOLINTEND(*-avoid-c-arrays)
 };
 
 /// A parcel is one round of one home for one site: an entry for each of the round's tokens, then the slots in use.
 struct ParcelLayout {
   int64_t outboxes = 0;  // Offsets in a lane of the region.
   int64_t inboxes = 0;
+  int64_t link_stride = 0;
   int64_t bytes = 0;
   int entry_words = 0;
   int entries_bytes = 0;
@@ -65,19 +78,24 @@ struct ParcelLayout {
 };
 
 struct Crossing {
-  net::Port port;
-  net::Proxy* proxy = nullptr;  // For the host alone.
+  net::Proxy* proxy = nullptr;  // For the host alone. Null if every partner is mapped.
   Desk* desk = nullptr;
-  int64_t region = 0;  // In a window.
   int64_t lane_bytes = 0;
 
+  int64_t patience_ns = 0;  // After which a silent partner is masked. Zero unless the exchange carries on.
+  Scratch<bool> gone;       // [ranks]
+  // A launch that has one of these does nothing else.
+  int to_mask = -1;
+  int32_t* out_masked = nullptr;
+
   ParcelLayout parcels[2];  // NOLINT(*-avoid-c-arrays): by direction.
-  int places = 0;           // Parcels that each link has room for.
   // Combine: where a site's ranks leave their rows for a guest, in its relay's lane.
   int64_t stand_ins = 0;
   int stand_in_slots = 0;  // Per token.
   bool stand_in_per_rank = false;
   Scratch<int16_t> owners;  // [segment, ranks, topk]
+
+  [[nodiscard]] EXPERTWAY_SHARED bool carries_on() const { return patience_ns != 0; }
 };
 
 template <class AnyCall>
@@ -100,7 +118,7 @@ class CrossingTeam : public Team {
 
   EXPERTWAY_SHARED bool pause(uint32_t spins) {
 #ifndef __CUDA_ARCH__
-    crossing_.proxy->help();
+    if (crossing_.proxy != nullptr) crossing_.proxy->help();
 #endif
     return Team::pause(spins);
   }

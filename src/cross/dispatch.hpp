@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/dispatch.hpp"
+#include "cross/lost_rows.hpp"
 #include "cross/parcels.hpp"
 
 namespace expertway {
@@ -34,6 +35,9 @@ class CrossDispatch : Dispatch<Team> {
   EXPERTWAY_SHARED void run() {
     exchange();
     Base::close();
+    if (team_.crossing().carries_on() && gateway_.leave_if_failed() && call_.runs(kReceive)) {
+      zero_lost_rows(team_, channel_, call_);
+    }
   }
 
  private:
@@ -100,7 +104,8 @@ class CrossDispatch : Dispatch<Team> {
         if (column > placement.count(rank)) return;
         const int counted = column < placement.count(rank) ? placement.first(rank) + column : placement.experts + rank;
         // Kept from going negative, but not refused: a home that disagrees about the call has left anything here.
-        const uint32_t count = smaller<uint32_t>(gateway_.manifest(guest).counts[counted], kMaxChoices);
+        const uint32_t count =
+            gateway_.has_tokens(home) ? smaller<uint32_t>(gateway_.manifest(guest).counts[counted], kMaxChoices) : 0;
         channel_.post(rank, home_.count_word(home, placement.count(rank), column), count);
       });
     });
@@ -132,6 +137,7 @@ class CrossDispatch : Dispatch<Team> {
     each(team_, tokens.count * sites, [&](int index) {
       const int offset = index / sites;
       const int site = index % sites;
+      if (!parcels_.open(site)) return;
       const Choice* choices = call_.routing.choices + int64_t{tokens.first + offset} * topk;
       bool wanted = false;
       for (int column = 0; column < topk; ++column) {
@@ -174,7 +180,9 @@ class CrossDispatch : Dispatch<Team> {
           return remote(entry) ? read_route(entry) : experts_.receive_route(entry, mail);
         },
         [&](const Entry& entry, std::byte* staged) {
-          return remote(entry) ? parcels_.find(entry.source, entry.token, 0) : staged;
+          // A replay still has the routes of a home that is gone. What they fetch is zeroed in the end.
+          return remote(entry) && !gateway_.links().gone(entry.source) ? parcels_.find(entry.source, entry.token, 0)
+                                                                       : staged;
         });
     if (!channel_.sync()) return false;
     Dealer dealer(team_.warp(), Team::kWarps);

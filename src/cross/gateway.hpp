@@ -1,8 +1,7 @@
 // One channel's part in what every call across nodes does: lanes, manifests, and meeting the node's other ranks.
 #pragma once
 
-#include "core/channel.hpp"
-#include "cross/crossing.hpp"
+#include "cross/links.hpp"
 
 namespace expertway {
 
@@ -10,17 +9,20 @@ template <class Team>
 class Gateway {
  public:
   EXPERTWAY_SHARED Gateway(Team& team, Channel<Team>& channel, const Call& call)
-      : team_(team), channel_(channel), call_(call) {}
+      : team_(team), channel_(channel), call_(call), links_(team, channel, call) {}
+
+  [[nodiscard]] EXPERTWAY_SHARED Links<Team> links() const { return links_; }
 
   /// `Channel::open`, which here also waits until every partner has left the lane.
   EXPERTWAY_SHARED bool open() {
+    links_.list_masked();
     if (!channel_.open()) return false;
     if (!call_.runs(kSend)) return true;
     const uint64_t started = channel_.opening().started;
     each(team_, topology().partner_count, [&](int index) {
       // The partner has read all that it got from this lane, and its node has left its own. Partner: `greet`.
-      await(topology().partners[index], Counters::kFinished, started - smaller<uint64_t>(started, 2),
-            Phase::kEarlierCall);
+      links_.await(topology().partners[index], Counters::kFinished, started - smaller<uint64_t>(started, 2),
+                   Phase::kEarlierCall);
     });
     return channel_.sync();
   }
@@ -32,31 +34,41 @@ class Gateway {
     if (team_.channel() != 0 || finished == announced) return;
     each_beside(team_, topology().partner_count, [&](int index) {
       const int partner = topology().partners[index];
+      if (links_.gone(partner)) return;
       // A finished call has waited for everything that raises its counters.
       EXPERTWAY_NO_UNROLL
       for (uint64_t number = call_.first_call + announced; number != call_.first_call + finished; ++number) {
-        uint64_t* counters = port().counter(partner, static_cast<int>(number % 2) * Counters::kPerLane);
+        uint64_t* counters = links_.counter(partner, static_cast<int>(number % 2) * Counters::kPerLane);
         for (int counter = 0; counter < Counters::kPerLane; ++counter) store_word(counters + counter, 0);
       }
-      post({.peer = partner, .counter = Counters::kFinished, .amount = static_cast<int>(finished - announced)});
+      links_.post({.peer = partner, .counter = Counters::kFinished, .amount = static_cast<int>(finished - announced)});
     });
   }
 
   /// By every channel. The first sends each site the header, and `count` numbers that a `sync` has published.
   EXPERTWAY_SHARED bool send_manifest(uint32_t batch, const int32_t* counts = nullptr, int count = 0) {
     if (team_.channel() != 0) return true;
-    auto* manifest = reinterpret_cast<Manifest*>(lane(call_.rank));
-    each(team_, kFieldCount, [&](int field) { manifest->fields[field] = channel_.header(field, batch); });
-    if (counts != nullptr) each_beside(team_, count, [&](int index) { manifest->counts[index] = counts[index]; });
-    if (!channel_.sync()) return false;
-    each(team_, topology().link_count[kOutward], [&](int site) {
+    const auto write_to = [&](int site) {
       const Topology::Link link = topology().links[kOutward][site];
-      post({.peer = link.rank,
-            .counter = counters().manifest(),
-            .from = lane_offset(),
-            .to = lane_offset() + manifest_offset(link.index_there),
-            .bytes = round_up(4 * (kFieldCount + count), net::kWriteUnit)});
-    });
+      return net::Write{.peer = link.rank,
+                        .counter = counters().manifest(),
+                        .from = lane_offset(),
+                        .to = lane_offset() + manifest_offset(link.index_there),
+                        .bytes = round_up(4 * (kFieldCount + count), net::kWriteUnit)};
+    };
+    const auto fill = [&](std::byte* place) {
+      auto* manifest = reinterpret_cast<Manifest*>(place);
+      each(team_, kFieldCount, [&](int field) { manifest->fields[field] = channel_.header(field, batch); });
+      if (counts != nullptr) each_beside(team_, count, [&](int index) { manifest->counts[index] = counts[index]; });
+    };
+    fill(lane(call_.rank));
+    EXPERTWAY_NO_UNROLL
+    for (int site = 0; team_.crossing().carries_on() && site < topology().link_count[kOutward]; ++site) {
+      const net::Write write = write_to(site);
+      if (links_.mapped(write.peer) && !links_.gone(write.peer)) fill(links_.source_of(write));
+    }
+    if (!channel_.sync()) return false;
+    each(team_, topology().link_count[kOutward], [&](int site) { links_.post(write_to(site)); });
     return true;
   }
 
@@ -76,16 +88,21 @@ class Gateway {
     // Neighbours come first, so that a missing relay is not taken for a missing guest.
     if (!check_neighbours(batch)) return false;
     if (team_.channel() != 0) return true;
-    each(team_, topology().link_count[kHomeward] * kFieldCount, [&](int index) {
-      const int guest = index / kFieldCount;
-      const int field = index % kFieldCount;
-      const int home = topology().links[kHomeward][guest].rank;
-      if (!await(home, counters().manifest(), 1, Phase::kHeader)) return;
-      const uint32_t value = manifest(guest).fields[field];
-      if (field == kTokens && value > kMaxTokens) return refuse(home, value);
-      each_of_site([&](int rank) { channel_.post(rank, home * kFieldCount + field, value); });
-    });
+    each(team_, topology().link_count[kHomeward], [&](int guest) { forward_header(guest, batch); });
     return channel_.sync();
+  }
+
+  /// After `forward_headers`, on the first channel.
+  [[nodiscard]] EXPERTWAY_SHARED bool has_tokens(int home) const {
+    return (channel_.peek(home * kFieldCount + kTokens) & Tag::kPayloadMask) != 0;
+  }
+
+  /// After `Channel::close`. A rank that has failed tells the others to carry on without it. Returns whether it has
+  /// not.
+  EXPERTWAY_SHARED bool leave_if_failed() {
+    if (channel_.sync()) return true;
+    each(team_, topology().partner_count, [&](int index) { links_.mask(topology().partners[index]); });
+    return false;
   }
 
   [[nodiscard]] EXPERTWAY_SHARED const Manifest& manifest(int guest) const {
@@ -130,39 +147,19 @@ class Gateway {
 
   // The rest are for one thread.
 
-  /// What it publishes must have been written by this thread, or before a barrier or an acquire that it has passed.
-  EXPERTWAY_SHARED void post(const net::Write& write) {
-    const int ring = (write.peer + write.counter) % net::kRings;
-    const uint64_t ticket = port().claim(ring);
-    bool room = false;
-    channel_.wait(Phase::kQueue, write.peer, [&] { return room = port().has_room(ring, ticket); });
-    if (room) port().publish(ring, ticket, write);
-#ifndef __CUDA_ARCH__
-    if (!team_.crossing().proxy->help()) team_.crossing().proxy->wake();
-#endif
-  }
-
-  EXPERTWAY_SHARED bool await(int peer, int counter, uint64_t value, Phase phase) {
-    const uint64_t* word = port().counter(peer, counter);
-    // Makes the bytes of the writes that raised it readable. Partner: the proxy's increment.
-    return channel_.wait(phase, peer, [&] { return load_acquire(word) >= value; });
-  }
-
   /// For a number from the network that no rank would send.
   EXPERTWAY_SHARED void refuse(int peer, int64_t value) { channel_.fail(Problem::kCorrupt, peer, 0, value, 0); }
 
   [[nodiscard]] EXPERTWAY_SHARED Counters counters() const { return {lane_number() * Counters::kPerLane}; }
   /// In the region.
   [[nodiscard]] EXPERTWAY_SHARED int64_t lane_offset() const { return lane_number() * team_.crossing().lane_bytes; }
-  /// The region's lane in the window that holds `home`'s tokens on this node.
+  /// Of the region that holds `home`'s tokens on this node.
   [[nodiscard]] EXPERTWAY_SHARED std::byte* lane(int home) const {
-    return reinterpret_cast<std::byte*>(call_.control(topology().peers[home].window)) + team_.crossing().region +
-           lane_offset();
+    return team_.crossing().desk->regions[topology().peers[home].relay] + lane_offset();
   }
 
  private:
   [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return team_.topology(); }
-  [[nodiscard]] EXPERTWAY_SHARED const net::Port& port() const { return team_.crossing().port; }
   [[nodiscard]] EXPERTWAY_SHARED int lane_number() const {
     return channel_.opening().lane_offset == call_.window.lane_offset(0) ? 0 : 1;
   }
@@ -171,9 +168,26 @@ class Gateway {
     return static_cast<int64_t>(sizeof(Manifest)) * (1 + guest);
   }
 
+  /// A guest that is gone has no tokens. That is decided here alone, and once: all channels and launches must agree.
+  EXPERTWAY_SHARED void forward_header(int guest, uint32_t batch) {
+    const int home = topology().links[kHomeward][guest].rank;
+    if (channel_.opening().tag.matches(channel_.peek(home * kFieldCount + kTokens))) return;
+    const bool present = links_.await(home, counters().manifest(), 1, Phase::kHeader);
+    if (!present && !links_.gone(home)) return;
+    const uint32_t tokens = present ? manifest(guest).fields[kTokens] : 0;
+    if (tokens > kMaxTokens) return refuse(home, tokens);
+    EXPERTWAY_NO_UNROLL
+    for (int field = 0; field < kFieldCount; ++field) {
+      const uint32_t value =
+          field == kTokens ? tokens : (present ? manifest(guest).fields[field] : channel_.header(field, batch));
+      each_of_site([&](int rank) { channel_.post(rank, home * kFieldCount + field, value); });
+    }
+  }
+
   Team& team_;
   Channel<Team>& channel_;
   const Call& call_;
+  Links<Team> links_;
   bool neighbours_agree_ = false;
 };
 
@@ -181,12 +195,18 @@ template <class Team>
 EXPERTWAY_SHARED void run(CrossingTeam<Team>& team, const Crossed<Call>& call) {
   Channel channel(team, call);
   Gateway gateway(team, channel, call);
+  const Crossing& crossing = call.crossing;
+  if (crossing.to_mask >= 0) return each(team, 1, [&](int) { gateway.links().mask(crossing.to_mask); });
+  if (crossing.out_masked != nullptr) {
+    return each(team, call.ranks.value, [&](int rank) { crossing.out_masked[rank] = gateway.links().masked(rank); });
+  }
   if (gateway.open()) {
     channel.greet(0);
     gateway.greet();
     if (call.runs(kSend) && gateway.send_manifest(0) && gateway.forward_headers(0)) channel.check_headers(0, nullptr);
   }
   channel.close();
+  if (crossing.carries_on()) gateway.leave_if_failed();
 }
 
 }  // namespace expertway

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <numeric>
+#include <span>
+#include <utility>
 
 #include "core/collective.hpp"
 #include "core/environment.hpp"
@@ -31,6 +35,14 @@ int64_t default_bytes(int64_t window_bytes, const Extent& extent) {
   return std::clamp(link_bytes * std::max(extent.sites, extent.guests), kLeastDefaultBytes, most);
 }
 
+/// To carry on, no rank may depend on a third or share memory with it, so each is treated as a node.
+std::vector<int> protocol_nodes(const Members& members, const Config& config) {
+  if (!config.carry_on) return members.nodes;
+  std::vector<int> nodes(config.size);
+  std::iota(nodes.begin(), nodes.end(), 0);
+  return nodes;
+}
+
 }  // namespace
 
 /// What a token can need in a call's parcels.
@@ -48,52 +60,95 @@ struct Network::Cargo {
   int stand_in_slots = 0;
 };
 
-Network::Network(const std::vector<int>& nodes, const Config& config)
-    : nodes_(nodes),
+Network::Network(const Members& members, const Config& config)
+    : nodes_(protocol_nodes(members, config)),
+      rank_(config.rank.value_or(0)),
       mode_(config.mode),
       on_cpu_(config.device == kCpu),
       timeout_seconds_(config.timeout_seconds),
-      extent_(extent_of(nodes, mode_)) {
+      extent_(extent_of(nodes_, mode_)),
+      desk_end_(round_up<int64_t>(config.window_bytes + sizeof(Desk) + kLineBytes, kPageBytes)) {
   const int64_t least = round_up(4 * manifests_bytes(), kPageBytes);
   const int64_t bytes =
       config.network_bytes != 0 ? config.network_bytes : std::max(least, default_bytes(config.window_bytes, extent_));
   require(bytes >= least && bytes <= kMostNetworkBytes, "network_bytes is {}; expected {} to {}", bytes, least,
           kMostNetworkBytes);
   static_assert(sizeof(Desk) <= kPageBytes);
-  crossing_.region = round_up<int64_t>(config.window_bytes + sizeof(Desk) + kLineBytes, kPageBytes);
+  if (config.carry_on) crossing_.patience_ns = std::max<int64_t>(std::llround(timeout_seconds_ * 1e9), 1);
   crossing_.lane_bytes = round_up(bytes, kPageBytes) / 2;
 }
 
 int64_t Network::manifests_bytes() const { return static_cast<int64_t>(sizeof(Manifest)) * (1 + extent_.guests); }
 
-void Network::connect(const Group& group, Backend& backend, std::byte* window) {
-  const Topology topology = plan_topology(nodes_, mode_, group.rank);
-  mapping_ = backend.windows().mapping;
-  crossing_.desk = reinterpret_cast<Desk*>(window + crossing_.region) - 1;
-  net::ProxyConfig config{
-      .region = window + crossing_.region,
-      .region_bytes = static_cast<size_t>(region_bytes()),
-      .gpu = {},
-      .partners = {&topology.partners[0], &topology.partners[topology.partner_count]},
-      .remote = {},
-      .timeout = std::chrono::round<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds_))};
-  for (int rank = 0; rank < group.size; ++rank) {
-    if (topology.peers[rank].remote) config.remote.push_back(rank);
+void Network::reserve(Launch& launch) {
+  if (crossing_.carries_on()) launch.reserve(crossing_.gone, static_cast<int>(nodes_.size()));
+}
+
+void Network::connect(const Group& group, const Members& members, Backend& backend, std::byte* window) {
+  // Regions that are made anew are out of reach of a masked rank that wakes up after its replacement has joined.
+  constexpr int64_t kCountersBytes = sizeof(net::Board::counters);
+  const bool apart = crossing_.carries_on();
+  const Windows windows =
+      apart ? backend.share(group, members.nodes, region_bytes() + kCountersBytes) : backend.windows();
+
+  const auto desk = std::make_unique<Desk>();
+  desk->topology = plan_topology(nodes_, mode_, rank_);
+  std::ranges::fill(desk->masked, 1);
+  std::byte* next_region = windows.base + (apart ? 0 : desk_end_);
+  for (int process = 0; process < group.size; ++process) {
+    const int rank = members.ranks[process];
+    desk->masked[rank] = 0;
+    desk->in_proxy[rank] = static_cast<uint8_t>(process);
+    if (members.nodes[process] != members.nodes[group.rank]) continue;
+    desk->regions[rank] = std::exchange(next_region, next_region + windows.stride);
   }
+
+  std::shared_ptr<net::Gpu> gpu;
+  together(group, [&] { gpu = backend.prepare_crossing(); });
+  std::unique_ptr<net::Proxy> proxy = start_proxy(group, members, *desk, std::move(gpu));
+  crossing_.desk = reinterpret_cast<Desk*>(window + desk_end_) - 1;
+  desk->port = {proxy ? proxy->board() : nullptr, &crossing_.desk->tickets};
   together(group, [&] {
-    backend.write(&crossing_.desk->topology, &topology, sizeof(topology));
-    config.gpu = backend.prepare_crossing();
+    backend.write(crossing_.desk, desk.get(), sizeof(Desk));
+    proxy_ = std::move(proxy);
+    crossing_.proxy = proxy_.get();
+    mapping_ = windows.mapping;
+    connected_ = members.ranks;
   });
+}
+
+std::unique_ptr<net::Proxy> Network::start_proxy(const Group& group, const Members& members, const Desk& desk,
+                                                 std::shared_ptr<net::Gpu> gpu) const {
+  if (std::ranges::max(members.nodes) == 0) return nullptr;
+  net::ProxyConfig config{
+      .region = desk.regions[rank_],
+      .region_bytes = static_cast<size_t>(region_bytes()),
+      .gpu = std::move(gpu),
+      .partners = {},
+      .remote = {},
+      .timeout = std::chrono::round<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds_)),
+      .survives = crossing_.carries_on()};
+  const std::span partners(&desk.topology.partners[0], desk.topology.partner_count);
+  for (int process = 0; process < group.size; ++process) {
+    if (members.nodes[process] == members.nodes[group.rank]) continue;
+    config.remote.push_back(process);
+    if (std::ranges::count(partners, members.ranks[process]) > 0) config.partners.push_back(process);
+  }
 #ifdef EXPERTWAY_WITH_NETWORK
-  proxy_ = net::connect(group, config);
+  return net::connect(group, config);
 #else
   raise(ErrorCode::kSystem,
         "the ranks are on {} nodes, but this build has no network transport; install libfabric's and hwloc's "
         "development packages and build again",
-        std::ranges::max(nodes_) + 1);
+        std::ranges::max(members.nodes) + 1);
 #endif
-  crossing_.proxy = proxy_.get();
-  crossing_.port = {proxy_->board(), &crossing_.desk->tickets};
+}
+
+std::vector<NetworkTraffic> Network::traffic() const {
+  std::vector<NetworkTraffic> by_rank(nodes_.size());
+  const std::vector<NetworkTraffic> sent = proxy_ ? proxy_->traffic() : std::vector<NetworkTraffic>();
+  for (size_t process = 0; process < sent.size(); ++process) by_rank[connected_[process]] = sent[process];
+  return by_rank;
 }
 
 void Network::plan(Crossed<DispatchCall>& call, Demand demand) const {
@@ -139,24 +194,33 @@ void Network::plan(Call& call, Crossing& crossing, Demand demand, const Cargo& c
 
   const int tokens = call.geometry.channels.value * call.geometry.chunk();
   crossing = crossing_;
-  crossing.places = call.geometry.rounds(call.geometry.whole_tokens);
+  const int places = call.geometry.rounds(call.geometry.whole_tokens);
   int64_t outboxes = manifests_bytes();
   int64_t inboxes = outboxes + kOutboxShares * share_bytes;
+  // A masked rank can go on writing for a call of any shape, so there each link keeps to a fixed part of the shares.
+  const bool fixed = crossing.carries_on();
+  const int64_t fixed_stride = kOutboxShares * share_bytes / sites / kLineBytes * kLineBytes;
+  const int64_t after_fixed = inboxes + sites * fixed_stride;
   for (const Direction direction : {kOutward, kHomeward}) {
     const Cargo::Way& way = direction == kOutward ? cargo.outward : cargo.homeward;
     const int entries_bytes = round_up(4 * way.entry_words * tokens, kLineBytes);
     const int slots = way.slots * tokens;
     const auto bytes = round_up<int64_t>(entries_bytes + int64_t{slots} * way.slot_bytes, kLineBytes);
-    crossing.parcels[direction] = {outboxes, inboxes, bytes, way.entry_words, entries_bytes, way.slot_bytes, slots};
-    outboxes += (direction == kOutward ? sites : guests) * crossing.places * bytes;
-    inboxes += (direction == kOutward ? guests : sites) * crossing.places * bytes;
+    crossing.parcels[direction] = {
+        outboxes,       inboxes, fixed ? fixed_stride : places * bytes, bytes, way.entry_words, entries_bytes,
+        way.slot_bytes, slots};
+    outboxes += (fixed ? 1 : (direction == kOutward ? sites : guests)) * places * bytes;
+    inboxes += (fixed ? 1 : (direction == kOutward ? guests : sites)) * places * bytes;
   }
-  crossing.stand_ins = inboxes;
+  crossing.stand_ins = fixed ? after_fixed : inboxes;
   crossing.stand_in_slots = cargo.stand_in_slots;
 }
 
-Mode choose_mode(Mode configured) {
-  if (configured != Mode::kAuto) return configured;
+Mode choose_mode(const Config& config) {
+  require(!config.carry_on || config.mode != Mode::kRelay,
+          "mode is relay, but an exchange that carries on has no relays, since one would take its node along");
+  if (config.carry_on) return Mode::kDirect;
+  if (config.mode != Mode::kAuto) return config.mode;
   const auto variable = Variable::read("EXPERTWAY_MODE");
   const std::string word = variable ? variable->lowered() : "auto";
   if (word == "direct") return Mode::kDirect;

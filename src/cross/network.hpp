@@ -1,10 +1,11 @@
-// The host's state of an exchange across nodes: the layout of the region, and the proxy.
+// The host's state of an exchange that spans nodes or carries on: the layout of the region, and the proxy.
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "core/backend.hpp"
+#include "core/members.hpp"
 #include "cross/crossing.hpp"
 #include "net/proxy.hpp"
 
@@ -12,18 +13,23 @@ namespace expertway {
 
 class Network {
  public:
-  /// `config.mode` has been chosen. Nothing is allocated yet.
-  Network(const std::vector<int>& nodes, const Config& config);
+  /// `config` has its mode, rank and size. Nothing is allocated yet.
+  Network(const Members& members, const Config& config);
 
   [[nodiscard]] int64_t region_bytes() const { return 2 * crossing_.lane_bytes; }
-  /// With the desk and the region.
-  [[nodiscard]] int64_t window_bytes() const { return crossing_.region + region_bytes(); }
+  /// With the desk, and the region unless that is apart.
+  [[nodiscard]] int64_t window_bytes() const { return desk_end_ + (crossing_.carries_on() ? 0 : region_bytes()); }
   [[nodiscard]] int node_ranks() const { return extent_.node_ranks; }
 
-  /// Collective, once the backend has mapped the windows.
-  void connect(const Group& group, Backend& backend, std::byte* window);
+  /// Collective, once the backend has its windows. To carry on it can be repeated, and changes nothing if it throws.
+  void connect(const Group& group, const Members& members, Backend& backend, std::byte* window);
+  /// Adds the scratch memory that every launch needs.
+  void reserve(Launch& launch);
 
-  [[nodiscard]] net::Proxy& proxy() const { return *proxy_; }
+  /// Null if all that are connected share a node.
+  [[nodiscard]] net::Proxy* proxy() const { return proxy_.get(); }
+  /// One entry per rank.
+  [[nodiscard]] std::vector<NetworkTraffic> traffic() const;
   /// For a call that moves no rows.
   [[nodiscard]] const Crossing& crossing() const { return crossing_; }
 
@@ -35,18 +41,23 @@ class Network {
   struct Cargo;
   void plan(Call& call, Crossing& crossing, Demand demand, const Cargo& cargo) const;
   [[nodiscard]] int64_t manifests_bytes() const;
+  [[nodiscard]] std::unique_ptr<net::Proxy> start_proxy(const Group& group, const Members& members, const Desk& desk,
+                                                        std::shared_ptr<net::Gpu> gpu) const;
 
-  std::vector<int> nodes_;
+  std::vector<int> nodes_;  // As the protocol sees them.
+  int rank_;
   Mode mode_;
   bool on_cpu_;
   double timeout_seconds_;
   Extent extent_;
+  int64_t desk_end_;            // In a window.
+  std::vector<int> connected_;  // Ranks, by their number in the proxy.
   Crossing crossing_;
   std::shared_ptr<void> mapping_;  // Outlasts the proxy, whose last writes may still be reading it.
   std::unique_ptr<net::Proxy> proxy_;
 };
 
 /// The configured mode or, if that is `kAuto`, the environment's.
-Mode choose_mode(Mode configured);
+Mode choose_mode(const Config& config);
 
 }  // namespace expertway

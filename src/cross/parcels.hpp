@@ -37,11 +37,16 @@ class Parcels {
 
   // Sending: `await_room`, a `sync`, filling, a `sync`, and `send`.
 
+  /// If not, its parcel must not be touched: the network or the peer may still be reading the last one.
+  [[nodiscard]] EXPERTWAY_SHARED bool open(int link) const {
+    return !links().gone(team_.topology().links[direction_][link].rank);
+  }
+
   EXPERTWAY_SHARED void await_room(int round) {
     if (round < kRingRounds) return;
     each_link(direction_, round, [&](int /*link*/, Topology::Link to, const Flow& flow) {
       // The receivers are done with the place, so the network is done with the outbox. Partner: `release`.
-      if (!flow.whole) gateway_.await(to.rank, counters().credits(direction_), round - kRingRounds + 1, Phase::kCredit);
+      if (!flow.whole) links().await(to.rank, counters().credits(direction_), round - kRingRounds + 1, Phase::kCredit);
     });
   }
 
@@ -62,17 +67,17 @@ class Parcels {
 
   EXPERTWAY_SHARED void send(int round) {
     each_link(direction_, round, [&](int link, Topology::Link to, const Flow& flow) {
+      // Without this channel's part, no other channel sends the parcel either.
+      if (links().gone(to.rank)) return;
       const int place = flow.place(round);
       uint64_t* tally = &tallies(link, place).packed;
       // Hands this channel's part of the parcel to the last channel, which publishes it all. Partner: the same line.
       const uint64_t before = fetch_add_ordered(tally, uint64_t{1} << 32U);
       if (static_cast<int>(before >> 32U) + 1 < flow.channels) return;
       store_word(tally, 0);
-      gateway_.post({.peer = to.rank,
-                     .counter = counters().parcels(direction_, place),
-                     .from = gateway_.lane_offset() + layout().outboxes + offset(link, place),
-                     .to = gateway_.lane_offset() + layout().inboxes + offset(to.index_there, place),
-                     .bytes = layout().entries_bytes + int64_t{static_cast<uint32_t>(before)} * layout().slot_bytes});
+      net::Write write = write_of(link, place);
+      write.bytes = layout().entries_bytes + int64_t{static_cast<uint32_t>(before)} * layout().slot_bytes;
+      links().post(write);
     });
   }
 
@@ -80,8 +85,8 @@ class Parcels {
 
   EXPERTWAY_SHARED void await(int round, Phase phase) {
     each_link(opposite(), round, [&](int /*link*/, Topology::Link from, const Flow& flow) {
-      gateway_.await(from.rank, counters().parcels(direction_, flow.place(round)),
-                     flow.whole ? 1 : round / kRingRounds + 1, phase);
+      links().await(from.rank, counters().parcels(direction_, flow.place(round)),
+                    flow.whole ? 1 : round / kRingRounds + 1, phase);
     });
   }
 
@@ -90,7 +95,7 @@ class Parcels {
     return entry(inbox(peer, token), token);
   }
   [[nodiscard]] EXPERTWAY_SHARED bool holds(int peer, int token) const {
-    return *incoming_entry(peer, token) != kAbsent;
+    return !links().gone(peer) && *incoming_entry(peer, token) != kAbsent;
   }
 
   /// The token's `nth` slot. If it has none the channel fails, and the address is only safe.
@@ -108,7 +113,7 @@ class Parcels {
       // Hands the end of this channel's reading to the last channel, which publishes it. Partner: the same line.
       if (static_cast<int>(fetch_add_ordered(tally, 1)) + 1 < flow.channels) return;
       store_word(tally, 0);
-      gateway_.post({.peer = from.rank, .counter = counters().credits(direction_)});
+      links().post({.peer = from.rank, .counter = counters().credits(direction_)});
     });
   }
 
@@ -116,6 +121,7 @@ class Parcels {
   static constexpr uint32_t kAbsent = UINT32_MAX;
 
   [[nodiscard]] EXPERTWAY_SHARED const ParcelLayout& layout() const { return team_.crossing().parcels[direction_]; }
+  [[nodiscard]] EXPERTWAY_SHARED Links<Team> links() const { return gateway_.links(); }
   [[nodiscard]] EXPERTWAY_SHARED Counters counters() const { return gateway_.counters(); }
   [[nodiscard]] EXPERTWAY_SHARED Direction opposite() const { return direction_ == kOutward ? kHomeward : kOutward; }
   [[nodiscard]] EXPERTWAY_SHARED Desk::Tallies& tallies(int link, int place) const {
@@ -141,10 +147,17 @@ class Parcels {
     return flow(home).place(token >> call_.geometry.chunk_log2);
   }
   [[nodiscard]] EXPERTWAY_SHARED int64_t offset(int link, int place) const {
-    return (link * team_.crossing().places + place) * layout().bytes;
+    return link * layout().link_stride + place * layout().bytes;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED net::Write write_of(int link, int place) const {
+    const Topology::Link to = team_.topology().links[direction_][link];
+    return {.peer = to.rank,
+            .counter = counters().parcels(direction_, place),
+            .from = gateway_.lane_offset() + layout().outboxes + offset(link, place),
+            .to = gateway_.lane_offset() + layout().inboxes + offset(to.index_there, place)};
   }
   [[nodiscard]] EXPERTWAY_SHARED std::byte* outbox(int link, int token) const {
-    return gateway_.lane(call_.rank) + layout().outboxes + offset(link, place(outgoing_home(link), token));
+    return links().source_of(write_of(link, place(outgoing_home(link), token)));
   }
   [[nodiscard]] EXPERTWAY_SHARED std::byte* inbox(int peer, int token) const {
     const Topology::Peer from = team_.topology().peers[peer];

@@ -25,9 +25,14 @@ class SiteSums {
                [&](const Entry& entry) { owners(entry)[entry.nth] = static_cast<int16_t>(owner_of(entry, round)); });
     parcels_.await_room(round);
     if (!channel_.sync()) return false;
-    each_entry(round, [&](const Entry& entry) { list(entry); });
+    each_entry(round, [&](const Entry& entry) {
+      if (returns(entry)) list(entry);
+    });
     if (!channel_.sync()) return false;
-    if (call_.has_tails()) each_entry(round, [&](const Entry& entry) { merge_tail(entry); });
+    if (call_.has_tails())
+      each_entry(round, [&](const Entry& entry) {
+        if (returns(entry)) merge_tail(entry);
+      });
     Dealer dealer(team_.warp(), Team::kWarps);
     sum_jobs(team_, channel_, call_, segment_.share(), segment_.jobs(call_.arrivals, round),
              segment_.job_count(call_.arrivals, round), team_.scratch(call_.terms), true, dealer);
@@ -45,6 +50,10 @@ class SiteSums {
       if (entry.source == call_.rank ? sums_own : team_.topology().peers[entry.source].relay == call_.rank)
         visit(entry);
     });
+  }
+
+  [[nodiscard]] EXPERTWAY_SHARED bool returns(const Entry& entry) const {
+    return entry.source == call_.rank || parcels_.open(guest(entry));
   }
 
   [[nodiscard]] EXPERTWAY_SHARED int owner_of(const Entry& entry, int round) const {

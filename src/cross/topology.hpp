@@ -46,8 +46,8 @@ struct Topology {
 
 /// The largest sizes on any rank. Buffers are laid out by these, so that their offsets are the same everywhere.
 struct Extent {
-  int sites = 0;
-  int guests = 0;
+  int sites = 1;  // Even for a rank that is alone, so that sizes can be divided by them.
+  int guests = 1;
   int site_ranks = 0;
   int node_ranks = 0;
 };

@@ -78,11 +78,18 @@ class CudaBackend final : public Backend {
     if (before != device_) cudaSetDevice(before);
   }
 
-  Capabilities connect(const Group& group, const std::vector<int>& nodes, size_t window_bytes) override {
+  Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
     const OnDevice scope(device_);
-    within_node(group, nodes, [&](const Group& node) {
-      windows_ = map_cuda_windows(node, device_, window_bytes, node.size < group.size);
-    });
+    Windows windows;
+    within_node(group, nodes,
+                [&](const Group& node) { windows = map_cuda_windows(node, device_, bytes, node.size < group.size); });
+    return windows;
+  }
+
+  void keep(Windows windows) override { windows_ = std::move(windows); }
+
+  Capabilities capabilities(const Group& group) override {
+    const OnDevice scope(device_);
     const auto sharers = std::ranges::count_if(gather(group, properties_.uuid), [&](const cudaUUID_t& other) {
       return std::memcmp(&other, &properties_.uuid, sizeof(other)) == 0;
     });

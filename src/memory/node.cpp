@@ -60,13 +60,15 @@ std::vector<Place> gather_places(const Group& group) {
   return gather(group, mine);
 }
 
+bool may_cross(Device device) {
+  const auto variable = Variable::read("EXPERTWAY_GPU_NETWORK");
+  return device == kCpu || (variable && variable->flag());
+}
+
 std::vector<int> find_nodes(const Group& group, Device device) {
   const std::vector<Place> places = gather_places(group);
   bool allowed = true;
-  together(group, [&] {
-    const auto variable = Variable::read("EXPERTWAY_GPU_NETWORK");
-    allowed = device == kCpu || (variable && variable->flag());
-  });
+  together(group, [&] { allowed = may_cross(device); });
   std::vector<int> nodes(group.size);
   // Mapping the windows then says why ranks are apart, unless NVLink joins them after all.
   if (std::ranges::min(gather<int>(group, allowed ? 1 : 0)) == 0) return nodes;

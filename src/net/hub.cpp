@@ -44,6 +44,10 @@ void Hub::hear(const Notice& notice) {
 }
 
 void Hub::break_link(int peer, std::string cause) {
+  if (surviving_.load(std::memory_order_relaxed) && is_partner(peer)) {
+    fetch_add(&board_->counters[peer][kLostCounter], 1);
+    return;
+  }
   const std::scoped_lock lock(mutex_);
   if (breakage_.empty()) breakage_ = std::move(cause);
   if (announced_) return;

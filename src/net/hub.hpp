@@ -35,6 +35,9 @@ class Hub {
     return bytes <= config.region_bytes && offset <= config.region_bytes - bytes;
   }
 
+  /// Until then a broken link is an error, whatever `config.survives` says.
+  void mark_connected() { surviving_.store(config.survives, std::memory_order_relaxed); }
+
   // Only the first of these two reaches the board.
   void hear(const Notice& notice);
   void break_link(int peer, std::string cause);
@@ -60,6 +63,7 @@ class Hub {
 
   std::shared_ptr<Board> board_;
   std::shared_ptr<void> mirror_;
+  std::atomic<bool> surviving_ = false;
   mutable std::mutex mutex_;
   bool announced_ = false;
   std::string breakage_;

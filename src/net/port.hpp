@@ -12,6 +12,8 @@ namespace expertway::net {
 inline constexpr int kRings = 8;
 inline constexpr int kRingCommands = 1024;
 inline constexpr int kCounters = 64;  // That each rank has for each other.
+/// Nothing more will come from that rank. It says so itself, or a proxy that survives broken links does.
+inline constexpr int kLostCounter = kCounters - 1;
 inline constexpr int kWriteUnit = 16;
 inline constexpr int kMostAmount = 15;
 inline constexpr int64_t kMostRegionBytes = (int64_t{kWriteUnit} << 28U) - kWriteUnit;

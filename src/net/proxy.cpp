@@ -113,6 +113,7 @@ class FabricProxy final : public Proxy {
     });
     together(group, [&] {
       if (!run(Errand::kConnect)) raise(ErrorCode::kSystem, "{}", breakage());
+      hub_->mark_connected();
     });
     if (group.rank == 0 && provider_.sockets && settings.provider.empty()) mention_sockets(transport());
   }

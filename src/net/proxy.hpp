@@ -24,6 +24,7 @@ struct ProxyConfig {
   std::vector<int> remote;    // The ranks on other nodes, which all get a notice.
   std::chrono::nanoseconds timeout{};
   uint64_t first_ticket = 0;  // Where `Tickets` and request ids start, so that tests can cross their wraps.
+  bool survives = false;      // A link that breaks raises its peer's `kLostCounter`, and the others go on.
 };
 
 /// Any thread may call. Destruction drains, and never waits for a peer's program.

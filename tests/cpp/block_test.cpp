@@ -32,6 +32,7 @@ class Block : public testing::TestWithParam<Cluster> {
   /// Runs `body(exchange, x, ids)` on every rank, with a batch that it may spoil.
   template <class Body>
   static void run_with_batch(double timeout_seconds, Body body) {
+    if (GetParam().carry_on) GTEST_SKIP() << "here a failure does not end the other ranks' calls";
     run_cluster(GetParam(), [&](const Group& group) {
       Exchange exchange(group, {.experts = kExperts,
                                 .max_tokens = kTokens,
@@ -57,15 +58,23 @@ TEST_P(Block, RoundTripsMatchTheReferenceWithAsManyThreadsAsAGpu) {
   use(Shape::kGpu);
   run_cluster(GetParam(), [](const Group& group) {
     const Mode mode = GetParam().mode;
-    run_round_trips(group,
-                    {.late_weights = true, .extras = Extras::kValues, .max_tokens = 200, .mode = mode, .seeds = {0}});
-    run_round_trips(group, {.layout = Layout::kCompact, .fp8 = true, .hidden = 1200, .mode = mode, .seeds = {0}});
+    const bool carry_on = GetParam().carry_on;
+    run_round_trips(group, {.late_weights = true,
+                            .extras = Extras::kValues,
+                            .max_tokens = 200,
+                            .mode = mode,
+                            .carry_on = carry_on,
+                            .seeds = {0}});
+    run_round_trips(
+        group,
+        {.layout = Layout::kCompact, .fp8 = true, .hidden = 1200, .mode = mode, .carry_on = carry_on, .seeds = {0}});
   });
 }
 
 TEST_P(Block, LaterCallsLeaveASlowRankItsRows) {
   block::settings.slow_rank = 0;
-  run_cluster(GetParam(), [](const Group& group) { run_overlapping_dispatches(group, GetParam().mode); });
+  run_cluster(GetParam(),
+              [](const Group& group) { run_overlapping_dispatches(group, GetParam().mode, GetParam().carry_on); });
 }
 
 TEST_P(Block, ABadIdFailsEveryRank) {

@@ -23,6 +23,11 @@ def test_ranks_are_killed_and_stopped(capsys):
     assert re.search(r"^4 faults.*'kill'.*'stop'", capsys.readouterr().out, re.MULTILINE)
 
 
+def test_the_others_carry_on(capsys):
+    assert main(["--seed", "2", "--ranks", "3", "--faults", "4", "--carry-on"]) == 0
+    assert re.search(r"^[1-9] survivors finished, and 0 raised", capsys.readouterr().out, re.MULTILINE)
+
+
 def play_with_a_wrong_sum(rank, *arguments):
     combine = expertway.Exchange.combine
     expertway.Exchange.combine = lambda *args, **options: combine(*args, **options).add_(1)

@@ -33,6 +33,7 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add("--seconds", type=float, help="begin no session after this; 60 if no other limit is given")
     add("--trips", type=int, help="begin no session after this many trips")
     add("--faults", type=int, help="kill or stop a rank in each session, and end after this many")
+    add("--carry-on", action="store_true", help="the exchanges mask a failed rank, and there are no bursts")
     add("--session", type=int, help="run only this one; with another limit, start from it")
     add("--ranks", type=int, default=8, help="at most this many, from 2 to 8")
     add("--links", nargs="*", choices=LINKS, type=str.lower, default=_available_links(), help="none keeps to one node")
@@ -54,8 +55,8 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
 def _command(recipe: Recipe, session: int) -> str:
     return (
         f"python -m soak --device {recipe.device} --seed {recipe.seed} --session {session} --ranks {recipe.most_ranks} "
-        f"--burst {recipe.burst} --timeout {recipe.timeout:g}{' --faults 1' * recipe.faults} "
-        + " ".join(["--links", *recipe.links])
+        f"--burst {recipe.burst} --timeout {recipe.timeout:g}{' --faults 1' * recipe.faults}"
+        f"{' --carry-on' * recipe.carry_on} " + " ".join(["--links", *recipe.links])
     )
 
 
@@ -63,7 +64,10 @@ def main(arguments: list[str] | None = None) -> int:
     options = _parse(arguments)
     faults = options.faults is not None
     timeout = options.timeout or (2 if faults else 20)
-    recipe = Recipe(options.seed, options.device, tuple(options.links), options.ranks, options.burst, timeout, faults)
+    burst = 0 if options.carry_on else options.burst
+    recipe = Recipe(
+        options.seed, options.device, tuple(options.links), options.ranks, burst, timeout, faults, options.carry_on
+    )
     print(f"Seed {recipe.seed}, on {recipe.device}, over {', '.join(recipe.links) or 'no network'}", flush=True)
     began = reported = time.monotonic()
     status = 0

@@ -16,6 +16,7 @@ _FIELDS = [
     ("held", "?"),
     ("failed_at", "f8"),
     ("error", "S1000"),
+    ("masked", "i8"),  # In the end, a bit for each rank.
     ("closed_at", "f8"),  # Written last.
 ]
 

@@ -105,6 +105,7 @@ class Verdicts:
             assert record["closed_at"], f"rank {rank} never closed"
             assert took < recovery_seconds(recipe), f"rank {rank} closed only {took:.1f} s after the fault"
             self.slowest_close = max(self.slowest_close, took)
+            assert not record["masked"] & ~(1 << fault.victim), f"rank {rank} masked a live one: {record['masked']:b}"
             if not error:
                 self.finishers += 1
                 continue

@@ -22,6 +22,7 @@ class Recipe(NamedTuple):
     burst: int
     timeout: float
     faults: bool
+    carry_on: bool
 
 
 class Call(NamedTuple):
@@ -75,6 +76,9 @@ def plan_session(recipe: Recipe, number: int) -> Session:
         "network_bytes": choose((2 << 20, 3 << 20, 8 << 20, None)),
         "first_call": choose(WRAPS) - generator.randint(1, 40) if generator.random() < 0.9 else 0,
     }
+    if recipe.carry_on:
+        cluster = replace(cluster, mode="direct")
+        config |= {"carry_on": True, "network_bytes": choose((4 << 20, 8 << 20, None))}
     variables = {
         "EXPERTWAY_PROXY_THREADS": str(choose((1, 1, 1, 2, 3))),
         "MOCK_FABRIC_SEED": str(generator.randrange(1 << 16)),

@@ -20,6 +20,7 @@ from soak.plan import Burst, Mix, Session
 from support import reference
 from support.checks import check_batch
 from support.compare import assert_same
+from support.survivor import Survivor, masked_ranks
 from support.trial import Trial
 
 LONGEST_DELAY = 0.003
@@ -68,7 +69,7 @@ class _Player:
         verify()
 
     def _mix(self, mix: Mix) -> tuple[Callable[[], None], Callable[[], None]]:
-        trials = [Trial(self.rank, trip) for trip in mix.trips]
+        trials = [(Survivor if self.exchange.carry_on else Trial)(self.rank, trip) for trip in mix.trips]
 
         def calls() -> None:
             receivers = {}
@@ -140,10 +141,12 @@ def _play_steps(rank: Rank, session: Session, record: np.void, faults: bool) -> 
             try:
                 player.play(step)
             except Exception as error:
-                if not (faults and isinstance(error, expertway.PeerTimeoutError)):
+                if exchange.carry_on or not (faults and isinstance(error, expertway.PeerTimeoutError)):
                     raise AssertionError(f"step {number} failed: {step}") from error
                 record["failed_at"], record["error"] = time.monotonic(), str(error).encode()
                 return
+        if exchange.carry_on:
+            record["masked"] = sum(1 << each for each in masked_ranks(exchange))
 
 
 def play_session(rank: Rank, session: Session, folder: Path, faults: bool) -> None:

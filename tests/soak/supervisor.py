@@ -53,6 +53,7 @@ class Supervisor:
                 ranks.close()  # The victim may have answered just before it died.
         else:
             assert not any(board["error"]), f"there was no fault, but the ranks raised {board['error']}"
+            assert not any(board["masked"]), f"there was no fault, but the ranks masked {board['masked']}"
 
     def _processes(self, size: int) -> LocalRanks:
         if self._ranks is None or self._ranks.closed or self._ranks.size < size:

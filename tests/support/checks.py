@@ -34,7 +34,8 @@ def _check_routing(trial):
     assert_same("counts", routing.counts, placed.counts.int())
     assert_same("offsets", routing.offsets, placed.offsets.int())
     assert_same("ends", routing.ends, (placed.offsets[:-1] + placed.counts).int())
-    assert_same("source_tokens", routing.source_tokens, torch.tensor(trial.data.sizes).int())
+    sizes = [0 if rank in trial.absent else size for rank, size in enumerate(trial.data.sizes)]
+    assert_same("source_tokens", routing.source_tokens, torch.tensor(sizes).int())
     by_source = torch.bincount(placed.home * local + placed.expert, minlength=ranks * local)
     assert_same("source_counts", routing.source_counts, by_source.view(ranks, local).int())
     if trial.trip.layout == "compact":
@@ -91,21 +92,26 @@ def _check_compact_columns(trial):
         _check_zero("batch.weights", batch.weights, _empty_rows(trial)[0])
 
 
-def check_combined(trial):
+def expected_sums(trial, missing):
+    """The output and the values, if any, without the choices that `missing` marks."""
     trip, data, mine = trial.trip, trial.data, trial.mine
     compact = trip.layout == "compact"
     token, column = torch.arange(mine.start, mine.stop)[:, None], torch.arange(trip.topk)
-    owner = data.owner[mine]
+    owner = torch.where(torch.as_tensor(missing), -1, data.owner[mine])
     weights = data.weights[mine] if trip.weights in ("early", "late") and not compact else None
     biases = [bias[mine] for bias in data.biases]
     sites = cluster.current().sites(trial.rank.size)
     expected = reference.combine(data.result(token, column), owner, weights, trip.sum, biases, compact, sites)
-    assert_same("combined", trial.out, expected)
-    if trip.guarded:
-        assert_same("the given `out`", trial.outputs["out"], expected)
-    if trip.values == "owner":
-        values = torch.where(owner >= 0, data.value(owner, token, column), 0)
-        assert_same("out_values", trial.outputs["out_values"], values)
-    elif trip.values == "added":
+    if trip.values == "added":
         per_rank = [data.value(rank, token, column) * (owner == rank).any(1, True) for rank in range(trial.rank.size)]
-        assert_same("out_values", trial.outputs["out_values"], sum(per_rank))
+        return expected, sum(per_rank)
+    return expected, torch.where(owner >= 0, data.value(owner, token, column), 0) if trip.values else None
+
+
+def check_combined(trial):
+    sums, values = expected_sums(trial, trial.missing)
+    assert_same("combined", trial.out, sums)
+    if trial.trip.guarded:
+        assert_same("the given `out`", trial.outputs["out"], sums)
+    if values is not None:
+        assert_same("out_values", trial.outputs["out_values"], values)

@@ -44,11 +44,11 @@ class Cluster:
         self.expect()
         for name in _VARIABLES:
             os.environ.pop(name, None)
+        os.environ["EXPERTWAY_GPU_NETWORK"] = "1"
         if self.layout == 1:
             return
         node = self.nodes(ranks)[rank]
         os.environ.update(EXPERTWAY_NODE=f"node{node}", EXPERTWAY_MODE=self.mode, EXPERTWAY_PROVIDER=self.link)
-        os.environ["EXPERTWAY_GPU_NETWORK"] = "1"
         if self.link != "tcp":
             os.environ.update(EXPERTWAY_LIBFABRIC=str(MOCK_FABRIC), MOCK_FABRIC=self.link)
             os.environ["MOCK_FABRIC_SEED"] = str(ranks)  # Odd seeds have stricter rules.

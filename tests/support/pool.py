@@ -17,7 +17,7 @@ GPU_SMS = 8  # Leaves half of the GPU free beside eight waiting ranks.
 SMALLEST_WINDOW = {"cpu": 256 << 10, "cuda": 2 << 20}
 
 
-def new_exchange(rank, **config):
+def new_exchange(rank, /, **config):
     """An exchange with a short timeout and a small SM budget."""
     defaults = {"timeout": TIMEOUT, "sms": GPU_SMS if rank.device.type == "cuda" else 1}
     return expertway.Exchange(rank.group, device=rank.device, **{**defaults, **config})

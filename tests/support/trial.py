@@ -24,6 +24,8 @@ class Trial:
         self.held = range(bounds[rank.rank], bounds[rank.rank + 1])
         self.inputs, self.outputs, self.guards = {}, {}, {}
         self.batch = self.out = None
+        self.absent = set()  # Ranks whose tokens do not come.
+        self.missing = False  # Or [tokens, topk]: the choices whose results do not.
         self.load(trip.seed)
         if trip.values:
             self._add_output("out_values", self.data.ids[self.mine].shape, torch.float32)
@@ -36,6 +38,8 @@ class Trial:
         trip = self.trip = replace(self.trip, seed=seed)
         data = self.data = Data(trip, self.rank.size)
         mine = self.mine = data.of(self.rank.rank)
+        for rank in self.absent:
+            data.ids[data.of(rank)] = data.owner[data.of(rank)] = -1
         static_rows = trip.static_rows(self.rank.size, len(self.held))
         ids = data.ids.split(data.sizes)
         self.placed = reference.place(ids, trip.experts, self.rank.rank, trip.layout, trip.alignment, static_rows)
@@ -126,24 +130,30 @@ class Trial:
         """Returns the function that receives."""
         arguments, options = self.dispatch_arguments(replayed)
         pending = exchange.send_dispatch(*arguments, **options)
-        return lambda: setattr(self, "batch", pending.receive())
+        return lambda: self.dispatched(exchange, pending.receive())
 
     def send_combine(self, exchange):
         pending = exchange.send_combine(self.inputs["y"], self.batch, **self.combine_options())
-        return lambda: setattr(self, "out", pending.receive())
+        return lambda: self.combined(exchange, pending.receive())
 
     def dispatch(self, exchange, replayed=None):
         if self.trip.split:
             self.send_dispatch(exchange, replayed)()
         else:
             arguments, options = self.dispatch_arguments(replayed)
-            self.batch = exchange.dispatch(*arguments, **options)
+            self.dispatched(exchange, exchange.dispatch(*arguments, **options))
 
     def combine(self, exchange):
         if self.trip.split:
             self.send_combine(exchange)()
         else:
-            self.out = exchange.combine(self.inputs["y"], self.batch, **self.combine_options())
+            self.combined(exchange, exchange.combine(self.inputs["y"], self.batch, **self.combine_options()))
+
+    def dispatched(self, _exchange, batch):
+        self.batch = batch
+
+    def combined(self, _exchange, out):
+        self.out = out
 
     def run(self, exchange, replayed=None):
         self.dispatch(exchange, replayed)

@@ -44,11 +44,14 @@ class BufferBase:
         timeout: float,
         window_bytes: int,
         mode: Literal["direct"] | None = None,
+        carry_on: bool = False,
     ) -> None:
         self.group = group
         self.explicitly_destroy = explicitly_destroy
         # It has no fixed shape, so every mode and size can share it, and the first call can be captured.
-        self._exchange = Exchange(group, device=device, timeout=timeout, window_bytes=window_bytes, mode=mode)
+        self._exchange = Exchange(
+            group, device=device, timeout=timeout, window_bytes=window_bytes, mode=mode, carry_on=carry_on
+        )
         self._domains = remember(group, Domains(self._exchange.nodes, self._exchange.rank))
         self._streams = Streams(self._exchange.device)
         self.runtime: Runtime | None = Runtime(self._exchange)

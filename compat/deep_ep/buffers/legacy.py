@@ -1,17 +1,19 @@
 """DeepEP's V1 `Buffer`."""
 
+from collections.abc import Iterable
 from typing import Any
+
+from torch import Tensor
 
 from deep_ep import _sizes, _startup
 from deep_ep._arguments import refuse
+from deep_ep._domains import Domains
 from deep_ep._sizes import Config
 from deep_ep.buffers.base import Device
 from deep_ep.buffers.low_latency import LowLatencyMode
 from deep_ep.buffers.normal import NormalMode
 from deep_ep.utils.event import EventHandle, EventOverlap
-from expertway import InvalidArgumentError
-
-_MASKING = "the masking of failed ranks"
+from expertway import Exchange, InvalidArgumentError
 
 
 class Buffer(NormalMode, LowLatencyMode):
@@ -40,9 +42,9 @@ class Buffer(NormalMode, LowLatencyMode):
     ) -> None:
         if group is None and comm is None:
             raise InvalidArgumentError("group and comm are both None; give a process group or an mpi4py communicator")
-        refuse(_MASKING, enable_shrink=enable_shrink)
         window_bytes = _sizes.low_latency_window(num_rdma_bytes if low_latency_mode else 0)
-        super().__init__(comm if group is None else group, explicitly_destroy, device, timeout, window_bytes)
+        group = comm if group is None else group
+        super().__init__(group, explicitly_destroy, device, timeout, window_bytes, carry_on=bool(enable_shrink))
         self.rank, self.group_size = self._exchange.rank, self._exchange.size
         self.num_nvl_bytes, self.num_rdma_bytes = num_nvl_bytes, num_rdma_bytes
         self.low_latency_mode = low_latency_mode
@@ -71,10 +73,35 @@ class Buffer(NormalMode, LowLatencyMode):
         refuse("a view of the communication memory", get_local_buffer_tensor=True)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        refuse(_MASKING, low_latency_update_mask_buffer=True)
+        if not 0 <= rank_to_mask < self.group_size:
+            raise InvalidArgumentError(f"rank_to_mask is {rank_to_mask}; expected 0 to {self.group_size - 1}")
+        if mask:
+            self._shrinkable().mask(rank_to_mask)
+        else:
+            self._require_unmasked([rank_to_mask])
 
-    def low_latency_query_mask_buffer(self, mask_status: object) -> None:
-        refuse(_MASKING, low_latency_query_mask_buffer=True)
+    def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
+        self._shrinkable().masked(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        refuse(_MASKING, low_latency_clean_mask_buffer=True)
+        self._require_unmasked(range(self.group_size))
+
+    def rejoin(self, group: Any = None) -> None:
+        """An addition: unmasks every rank. All of `group` call it, except new processes, which create a `Buffer`."""
+        group = self.group if group is None else group
+        self._streams.synchronize()
+        self._shrinkable().rejoin(group)
+        self.group = group
+        self._domains = Domains(self._exchange.nodes, self.rank)
+
+    def _shrinkable(self) -> Exchange:
+        if not self.enable_shrink:
+            raise InvalidArgumentError("the buffer has no mask, since it was created without enable_shrink")
+        return self._exchange
+
+    def _require_unmasked(self, ranks: Iterable[int]) -> None:
+        mask = self._shrinkable().masked().tolist()
+        if masked := [rank for rank in ranks if mask[rank]]:
+            raise InvalidArgumentError(
+                f"ranks {masked} have missed calls, so one rank alone cannot unmask them; call `rejoin` on all"
+            )

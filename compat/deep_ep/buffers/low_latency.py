@@ -117,8 +117,11 @@ class LowLatencyMode(BufferBase):
         return self._combine_inputs[handle.shape]
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
-        """No call leaves anything to clean, so this only reports an earlier call's failure."""
-        self._exchange.check()
+        """No call leaves anything to clean. This only reports an earlier failure, or masks absent ranks."""
+        if self._exchange.carry_on:
+            self._exchange.barrier()
+        else:
+            self._exchange.check()
 
     def destroy(self) -> None:
         super().destroy()

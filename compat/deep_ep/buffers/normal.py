@@ -26,8 +26,8 @@ def _origin(in_rank: Tensor, topk_idx: Tensor, experts: int) -> tuple[int, ...]:
 class NormalMode(BufferBase):
     num_sms = 20
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
         self._exchange.autograd = False  # DeepEP's callers make the backward calls themselves.
         exchange, nodes = self._exchange, self._domains.physical()[0]
         # DeepEP takes every 8 ranks for a node, so its callers expect the forms for several nodes beyond that.

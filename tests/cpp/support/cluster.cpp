@@ -33,7 +33,8 @@ std::vector<Cluster> clusters() {
           {"TwoPairs", {0, 0, 1, 1}, Mode::kRelay},
           {"TwoPairsDirect", {0, 0, 1, 1}, Mode::kDirect},
           {"Unequal", {0, 1, 0, 2, 0}, Mode::kRelay},
-          {"UnequalDirect", {0, 1, 1}, Mode::kDirect}};
+          {"UnequalDirect", {0, 1, 1}, Mode::kDirect},
+          {"CarryingOn", {0, 1, 0}, Mode::kDirect, true}};
 }
 
 void run_cluster(const Cluster& cluster, const std::function<void(const Group&)>& body) {
@@ -52,6 +53,7 @@ void run_scenarios(const Cluster& cluster) {
   for (Scenario scenario : scenarios()) {
     if (++turn % 3 != 0 && kThreadSanitizer) continue;
     scenario.mode = cluster.mode;
+    scenario.carry_on = cluster.carry_on;
     scenario.seeds = {scenario.seeds[turn % scenario.seeds.size()]};
     run_cluster(cluster, [&](const Group& group) { run_round_trips(group, scenario); });
   }

@@ -19,6 +19,7 @@ struct Cluster {
   std::string name;
   std::vector<int> nodes;  // Each rank's.
   Mode mode = Mode::kAuto;
+  bool carry_on = false;
 };
 
 /// Those with several nodes, or none if this build has no network.

@@ -269,7 +269,8 @@ void run_round_trips(const Group& group, const Scenario& scenario, const Memory&
                             .device = memory.device,
                             .sms = scenario.sms,
                             .window_bytes = scenario.window_bytes,
-                            .mode = scenario.mode});
+                            .mode = scenario.mode,
+                            .carry_on = scenario.carry_on});
   const DispatchOptions replay{.quantize = scenario.fp8 ? Quantize::kFp8 : Quantize::kNone,
                                .scale_format = scenario.fp8 ? ScaleFormat::kPowerOfTwo : ScaleFormat::kFloat};
   DispatchOptions dispatch = replay;
@@ -308,11 +309,14 @@ void run_round_trips(const Group& group, const Scenario& scenario, const Memory&
   exchange.synchronize();
 }
 
-void run_overlapping_dispatches(const Group& group, Mode mode) {
+void run_overlapping_dispatches(const Group& group, Mode mode, bool carry_on) {
   const Scenario scenario;
   const Memory memory;
-  Exchange exchange(group,
-                    {.experts = kExperts, .max_tokens = scenario.max_tokens, .window_bytes = 1 << 20, .mode = mode});
+  Exchange exchange(group, {.experts = kExperts,
+                            .max_tokens = scenario.max_tokens,
+                            .window_bytes = 1 << 20,
+                            .mode = mode,
+                            .carry_on = carry_on});
   const auto send = [&](const Trip& trip) { return exchange.send_dispatch(trip.x, trip.ids, trip.weights); };
   Trip a(group, scenario, memory, 1, 0);
   Trip b(group, scenario, memory, 2, 0);

@@ -31,6 +31,7 @@ struct Scenario {
   int sms = 2;
   int64_t window_bytes = 4 << 20;
   Mode mode = Mode::kAuto;
+  bool carry_on = false;
   std::vector<int> seeds{0, 2};  // Each is for two routings: its own and the next.
 };
 
@@ -40,6 +41,6 @@ std::vector<Scenario> scenarios();
 void run_round_trips(const Group& group, const Scenario& scenario, const Memory& memory = {});
 
 /// Collective. Sends a third dispatch as soon as it has received the first, whose lane that one takes.
-void run_overlapping_dispatches(const Group& group, Mode mode);
+void run_overlapping_dispatches(const Group& group, Mode mode, bool carry_on);
 
 }  // namespace expertway::test
