@@ -17,6 +17,7 @@ from expertway._native import (
     window_bytes_for,
 )
 from expertway.batch import Batch
+from expertway.debug import CorruptionError
 from expertway.exchange import Exchange, NetworkTraffic, Pending, RouteCounts, Traffic, Transport, nodes_of
 from expertway.options import CombineOptions, DispatchOptions
 from expertway.routing import Routes, routes, sent_ids, source_ends
@@ -30,6 +31,7 @@ __all__ = [
     "CallInterruptedError",
     "CapacityError",
     "CombineOptions",
+    "CorruptionError",
     "DispatchOptions",
     "Error",
     "Exchange",

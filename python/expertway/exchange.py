@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Generic, Literal, NamedTuple, TypeVar
+from functools import partial
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from expertway._native import InvalidArgumentError, Routing
 from expertway.autograd import calls
 from expertway.autograd.handles import new_key
 from expertway.batch import Batch
+from expertway.debug import Checked, agree_on_debug
 from expertway.group import as_group
 from expertway.options import CombineOptions, DispatchOptions
 
@@ -131,6 +133,7 @@ class Exchange:
             and otherwise relays.
         network_bytes: This rank's buffers for other nodes, beside its window. None chooses.
         autograd: False keeps every call out of autograd, for programs that make the backward calls themselves.
+        debug: Checks every row, at a cost. None follows `EXPERTWAY_DEBUG`.
         carry_on: A rank that fails, or is silent for `timeout`, is masked, and calls finish without it.
         size: With `carry_on`, the ranks of the exchange, if the group has only some. The rest can `rejoin` later.
         rank: With `carry_on`, which of them this process is. None is its rank in the group.
@@ -153,6 +156,7 @@ class Exchange:
         mode: Literal["relay", "direct"] | None = None,
         network_bytes: int | None = None,
         autograd: bool = True,
+        debug: bool | None = None,
         carry_on: bool = False,
         size: int | None = None,
         rank: int | None = None,
@@ -165,7 +169,9 @@ class Exchange:
         group_rank, group_size, all_gather = as_group(group)
         on_gpu = self.device.type == "cuda"
         with _gathering_on(self.device):
-            self._native = _native.Exchange(
+            self.debug = agree_on_debug(debug, carry_on, all_gather)
+            create = partial(
+                _native.Exchange,
                 group_rank=group_rank,
                 group_size=group_size,
                 all_gather=all_gather,
@@ -185,6 +191,10 @@ class Exchange:
                 size=size or 0,
                 rank=rank,
             )
+            self._native = create()
+            if self.debug:
+                shadow = create(topk=0, hidden=0, count_traffic=False)
+                self._native = cast(_native.Exchange, Checked(self._native, shadow, group_rank, self.device))
         self._read_resources()
 
     def _read_resources(self) -> None:
@@ -251,8 +261,10 @@ class Exchange:
 
         Afterwards exactly the ranks outside the group are masked. Graphs stay valid, and batches do not.
         """
+        members = as_group(group)
         with _gathering_on(self.device):
-            self._native.rejoin(*as_group(group))
+            agree_on_debug(self.debug, self.carry_on, members.all_gather)  # As the new processes do.
+            self._native.rejoin(*members)
         self._calls = 0
         self._read_resources()
 

@@ -292,6 +292,7 @@ def misuse(rank):
         ({"rank": 2}, "rank is 2; expected 0 to 1"),
         ({"rank": 0}, "processes 0 and 1 of the group are both rank 0"),
         ({"mode": "relay"}, "has no relays"),
+        ({"debug": True}, "debug mode cannot check"),
     ]:
         with refused(text):
             carrying_on(rank, **config)

@@ -10,8 +10,6 @@ import torch
 import torch.distributed as dist
 
 import expertway
-from expertway.debug import agree_on_debug
-from expertway.group import as_group
 from support import cluster
 from support.compare import assert_same
 from support.debugging import debug_exchange
@@ -217,7 +215,9 @@ def test_capture_is_refused(gpu_pool):
 )
 def test_the_variable_is_read_as_people_type_it(monkeypatch, text, expected):
     monkeypatch.setenv("EXPERTWAY_DEBUG", text)
-    assert [agree_on_debug(debug, lambda mine: [mine]) for debug in (None, True, False)] == [expected, True, False]
+    assert [
+        expertway.Exchange(device="cpu", window_bytes=1 << 18, debug=debug).debug for debug in (None, True, False)
+    ] == [expected, True, False]
 
 
 def choose(rank, text, debug, error, match):
@@ -225,7 +225,7 @@ def choose(rank, text, debug, error, match):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EXPERTWAY_DEBUG", text if rank.rank else "")
         with pytest.raises(error, match=match):
-            agree_on_debug(debug if rank.rank else None, as_group(rank.group).all_gather)
+            new_exchange(rank, debug=debug if rank.rank else None)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Debug mode finds damage that the tests really do, and says where it is."""
 
 import re
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -162,25 +161,6 @@ def forget_a_route(rank, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_combine_loses_a_row_every_time(node_pool, layout):
     assert node_pool.run(2, forget_a_route, layout) == [(3, 0, 3), None]
-
-
-def lose_the_rows_of_rank_1(rank, masked):
-    """Tokens 0 to 3 of each rank stay at home, and the others go to the peer."""
-    x = torch.ones(8, 16, device=rank.device)
-    ids = torch.tensor([[rank.rank]] * 4 + [[1 - rank.rank]] * 4, device=rank.device)
-    with debug_exchange(rank, experts=2, masked=lambda: masked) as exchange:
-        batch = exchange.dispatch(x, ids)
-        if rank.rank == 0:
-            make_faulty(exchange, "dispatch", lambda it: it.x[4:].zero_())
-            make_faulty(exchange, "combine", lambda out: out[4:].zero_())
-        for call in (lambda: exchange.dispatch(x, ids), lambda: exchange.combine(batch.x, batch)):
-            with pytest.raises(CorruptionError, match=r"\[4") if rank.rank == 0 and masked != [1] else nullcontext():
-                call()
-
-
-@pytest.mark.parametrize("masked", [[1], [0]], ids=["their rank", "another rank"])
-def test_only_rows_that_involve_a_masked_rank_are_skipped(node_pool, masked):
-    node_pool.run(2, lose_the_rows_of_rank_1, masked)
 
 
 def write_out_of_bounds(rank):

@@ -5,7 +5,7 @@ find no room while two are in flight, break a fixed `hidden`, and change its lan
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -52,19 +52,11 @@ class Checked:
         shadow: Makes the checking calls. It has the same ranks and settings, but no fixed `topk` or `hidden`.
         rank: This rank.
         device: That of both exchanges.
-        masked: Lists the ranks that either exchange has masked. Rows that involve them are not checked.
     """
 
-    def __init__(
-        self,
-        exchange: _native.Exchange,
-        shadow: _native.Exchange,
-        rank: int,
-        device: torch.device,
-        masked: Callable[[], Collection[int]] = tuple,
-    ) -> None:
+    def __init__(self, exchange: _native.Exchange, shadow: _native.Exchange, rank: int, device: torch.device) -> None:
         self.exchange, self.shadow = exchange, shadow
-        self._rank, self._device, self._masked = rank, device, masked
+        self._rank, self._device = rank, device
         self._guards = Guards()
         self._calls = 0
         # Keeps both exchanges' calls in one order. A signal handler must get past it, to be refused by the exchange.
@@ -161,7 +153,7 @@ class Checked:
 
     def _verify(self, check: _Check, result: Any) -> None:
         self._guards.check(check.call)
-        check.verify(result, self._masked())
+        check.verify(result)
 
     def _run(self, work: Callable[[], Any], allocations: GuardedAllocations, confirm: Callable[[], None]) -> Any:
         """A step of the caller's call. `confirm` raises if the exchange has failed."""

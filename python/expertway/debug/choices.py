@@ -1,9 +1,7 @@
 """The choices of this rank's experts that a routing lists."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from expertway._native import Routing
@@ -19,10 +17,9 @@ class Choices(NamedTuple):
     row: Tensor
 
     @classmethod
-    def of(cls, routing: Routing, masked: Collection[int] = ()) -> "Choices":
+    def of(cls, routing: Routing) -> "Choices":
         source, token, rows = routes(routing)
-        unmasked = ~torch.isin(source, source.new_tensor(list(masked)))
-        index, column = ((rows >= 0) & unmasked[:, None]).nonzero(as_tuple=True)
+        index, column = (rows >= 0).nonzero(as_tuple=True)
         return cls(source[index], token[index], column, rows[index, column])
 
     def keys(self) -> Tensor:

@@ -7,7 +7,7 @@ Both would agree about a row that goes to the wrong token, or to none. So in the
 label that says whose it is, mixed into the low bits of its `values`.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -77,7 +77,7 @@ class CombineCheck:
     def outputs(result: Any) -> dict[str, Tensor | None]:
         return {"out": result}
 
-    def verify(self, result: Any, masked: Collection[int]) -> None:
+    def verify(self, result: Any) -> None:
         owners, given = self._owners(), self._options.get("out_values")
         values = torch.zeros_like(self._returned) if given is None else given.detach()
         pairs = {
@@ -86,7 +86,6 @@ class CombineCheck:
         }
         wrong = {name: _differ(*pair) for name, pair in pairs.items()}
         bad = torch.stack([each.any(1) for each in wrong.values()]).any(0)
-        bad &= ~torch.isin(owners, owners.new_tensor(list(masked))).any(1)
         if (token := first_of(bad)) is None:
             return
         name = "out_values" if wrong["out_values"][token].any() else "out"

@@ -1,6 +1,6 @@
 """The check of a dispatch: each token's checksums, ids and weights travel apart from it, to be compared with it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -60,15 +60,14 @@ class DispatchCheck:
     def outputs(result: Any) -> dict[str, Tensor | None]:
         return {f"batch.{name}": getattr(Batch._make(result), name) for name in ("x", "scales", "weights", "ids")}
 
-    def verify(self, result: Any, masked: Collection[int]) -> None:
+    def verify(self, result: Any) -> None:
         batch, seals = Batch._make(result), Batch._make(self.pending.result())
-        arrived, sent = Choices.of(batch.routing, masked), Choices.of(seals.routing, masked)
+        arrived, sent = Choices.of(batch.routing), Choices.of(seals.routing)
         self._verify_same_choices(arrived, sent)
         assert seals.ids is not None
         experts = seals.ids[sent.row, sent.column].long()
         self._verify_places(batch, arrived, experts)
-        if not masked:
-            self._verify_counts(batch, experts)
+        self._verify_counts(batch, experts)
         self._report_first(batch, arrived, self._differences(batch, arrived.row, seals, sent))
 
     def _casts(self) -> bool:

@@ -12,18 +12,20 @@ _ON = ("1", "true", "yes", "y", "on")
 _OFF = ("0", "false", "no", "n", "off", "")
 
 
-def _wanted(debug: object) -> bool:
+def _wanted(debug: object, carry_on: bool) -> bool:
     name, given = (_VARIABLE, os.environ.get(_VARIABLE, "")) if debug is None else ("debug", debug)
     word = str(given).strip(_PADDING).lower()
     if word not in _ON + _OFF:
         raise InvalidArgumentError(f"{name} is {given!r}; expected 1, true, yes or on, or else 0, false, no or off")
+    if word in _ON and carry_on:
+        raise InvalidArgumentError(f"{name} is {given!r}, but debug mode cannot check an exchange that has carry_on")
     return word in _ON
 
 
-def agree_on_debug(debug: bool | None, all_gather: Callable[[bytes], list[bytes]]) -> bool:
+def agree_on_debug(debug: bool | None, carry_on: bool, all_gather: Callable[[bytes], list[bytes]]) -> bool:
     """Collective. None follows `EXPERTWAY_DEBUG`. A bad value or a disagreement raises on every rank."""
     try:
-        mine = "on" if _wanted(debug) else "off"
+        mine = "on" if _wanted(debug, carry_on) else "off"
     except InvalidArgumentError as error:
         mine = str(error)
     answers = [answer.decode() for answer in all_gather(mine.encode())]
