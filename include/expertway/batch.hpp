@@ -26,7 +26,8 @@ struct Routing {
   bool exact = false;
   bool weighted = false;             ///< A combine of the batch applies its weights by default.
   bool received = false;             ///< False between the halves of a split dispatch.
-  uint64_t membership = 0;           ///< Not zero if it holds only for one exchange, until that is rejoined.
+  bool may_lack_ranks = false;       ///< Its exchange carries on. It then holds only there, and until that is rejoined.
+  uint32_t origin = 0;               ///< Names that exchange, alike on all ranks.
   std::vector<int32_t> host_counts;  ///< `counts`, if sizes are exact.
 
   Tensor counts;         ///< [local experts]: the choices that each expert received.

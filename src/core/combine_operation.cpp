@@ -17,7 +17,7 @@ class CombineOperation final : public Operation<Tensor> {
         routing_(batch.routing),
         options_(std::move(options)) {
     engine().prepare(call_, CallKind::kCombine, options_.sms);
-    engine().admit(routing_);
+    engine().admit(routing_, call_);
     call_.layout = routing_->layout;
     // A compact row is already a rank's sum, so there is nothing more to bring home.
     call_.sum = call_.compact() && options_.sum == Sum::kAtHome ? Sum::kByColumn : options_.sum;

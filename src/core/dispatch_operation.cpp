@@ -70,7 +70,7 @@ class DispatchOperation final : public Operation<Batch> {
   }
 
   void replay(std::shared_ptr<const Routing> replayed) {
-    engine().admit(replayed);
+    engine().admit(replayed, call_);
     const auto differs = [](auto given, auto unset, auto batchs) { return given != unset && given != batchs; };
     require(!differs(options_.layout, Layout::kGrouped, replayed->layout) &&
                 !differs(options_.alignment, 1, replayed->alignment) &&
@@ -91,7 +91,8 @@ class DispatchOperation final : public Operation<Batch> {
     result().routing = fresh_ = std::make_shared<Routing>();
     fresh_->rank = engine().rank();
     fresh_->ranks = engine().ranks();
-    fresh_->membership = engine().membership();
+    fresh_->origin = engine().name();
+    fresh_->may_lack_ranks = engine().config().carry_on;
     fresh_->experts = call_.ids.placement.experts;
     fresh_->local_experts = call_.ids.placement.count(engine().rank());
     fresh_->tokens = ids_.shape[0];

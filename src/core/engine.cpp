@@ -50,15 +50,16 @@ Ids Engine::read_ids(const Tensor& topk_ids, int experts) const {
   return {topk_ids.data, topk_ids.dtype == DType::kInt64, placement(experts)};
 }
 
-void Engine::admit(const std::shared_ptr<const Routing>& routing) const {
+void Engine::admit(const std::shared_ptr<const Routing>& routing, Call& call) const {
   require(routing != nullptr, "the batch has no routing");
   require(routing->received, "the batch's dispatch has not been received yet");
   require(routing->rank == rank() && routing->ranks == ranks(),
           "the batch belongs to rank {} of {}, but this is rank {} of {}", routing->rank, routing->ranks, rank(),
           ranks());
-  require(routing->membership == 0 || routing->membership == membership_,
+  require(!routing->may_lack_ranks || routing->origin == name_,
           "the batch may lack masked ranks, so it works only with its own exchange, and until that is rejoined");
   Argument("the batch", routing->id, config_.device);
+  call.fields[kOrigin] = routing->origin;
 }
 
 void Engine::require_scratch(const Launch& launch, int experts) const {

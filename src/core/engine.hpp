@@ -29,8 +29,8 @@ class Engine {
   [[nodiscard]] Backend& backend() const { return *backend_; }
   [[nodiscard]] const std::vector<int>& nodes() const { return nodes_; }
   [[nodiscard]] int sms() const { return sms_; }
-  /// For `Routing::membership`.
-  [[nodiscard]] uint64_t membership() const { return membership_; }
+  /// Random, equal on all ranks, and new after `rejoin`.
+  [[nodiscard]] uint32_t name() const { return name_; }
   /// Null within one node, unless the exchange carries on.
   [[nodiscard]] const Network* network() const { return network_.get(); }
   /// Null within one node.
@@ -48,8 +48,8 @@ class Engine {
   [[nodiscard]] Placement placement(int experts) const;
   /// Checks `topk_ids` and its limits.
   [[nodiscard]] Ids read_ids(const Tensor& topk_ids, int experts) const;
-  /// Checks that a routing can be used here.
-  void admit(const std::shared_ptr<const Routing>& routing) const;
+  /// Checks that a routing can be used here, and has the call check that the peers' are from the same exchange.
+  void admit(const std::shared_ptr<const Routing>& routing, Call& call) const;
   void require_scratch(const Launch& launch, int experts) const;
 
   /// Divides the lane, and the network's buffers if there are any.
@@ -130,7 +130,7 @@ class Engine {
   std::unique_ptr<Backend> backend_;
   Capabilities capabilities_{};
   int sms_ = 0;
-  uint64_t membership_ = 0;
+  uint32_t name_ = 0;
   Call common_;
   std::mutex mutex_;
   // Graph replays advance only the device's call numbers, so these serial numbers give distances and nothing more.

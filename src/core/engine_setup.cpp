@@ -100,6 +100,7 @@ void Engine::connect(const Group& group) {
   nodes_.assign(ranks(), -1);
   for (int process = 0; process < group.size; ++process) nodes_[members.ranks[process]] = members.nodes[process];
   if (config_.carry_on) together(group, [&] { restart_calls(); });
+  name_ = static_cast<uint32_t>(gather(group, random_name())[0]);
 }
 
 void Engine::agree_on_capabilities(const Group& group) {
@@ -164,7 +165,6 @@ void Engine::restart_calls() {
   }
   store_word(&common_.report->failed, 0);
   in_flight_.clear();
-  membership_ = random_name() | 1U;
 }
 
 }  // namespace expertway

@@ -57,7 +57,8 @@ std::string field_value(int field, int64_t value) {
   }
 }
 
-std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::string_view link_error) {
+std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_view link_error) {
+  const auto& [fault, rank, kind] = failure;
   switch (fault.problem) {
     case Problem::kTimeout:
     case Problem::kRelayedTimeout:
@@ -69,6 +70,11 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::str
                    "send its weights", "send its rows", "take the rows sent to it", "accept writes from the network"),
               fault.problem == Problem::kTimeout ? "" : fmt::format(", or for rank {} to relay that", fault.value))};
     case Problem::kMismatch:
+      if (fault.detail == kOrigin && kind != CallKind::kDispatch) {
+        return {ErrorCode::kMismatch,
+                fmt::format("ranks disagree about the batch: those of ranks {} and {} come from different exchanges",
+                            rank, fault.peer)};
+      }
       return {ErrorCode::kMismatch,
               fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail), rank,
                           field_value(fault.detail, fault.limit), fault.peer, field_value(fault.detail, fault.value))};
@@ -101,7 +107,7 @@ std::pair<ErrorCode, std::string> explain(const Fault& fault, int rank, std::str
 }  // namespace
 
 Error describe(const Failure& failure, int reader, std::string_view link_error) {
-  const auto [code, cause] = explain(failure.fault, failure.rank, reader == failure.rank ? link_error : "");
+  const auto [code, cause] = explain(failure, reader == failure.rank ? link_error : "");
   return {code, fmt::format("{} failed on rank {}{}: {}. This exchange has ended; create a new one",
                             kind_name(static_cast<int64_t>(failure.kind)), failure.rank,
                             reader == failure.rank ? "" : fmt::format(" (this is rank {})", reader), cause)};

@@ -29,6 +29,7 @@ enum Field : uint8_t {
   kTokenLimit,  // `max_tokens` for static sizes, or zero.
   kTokens,
   kFieldCount,
+  kOrigin = kTokenLimit,  // In its place in a replay or combine: the exchange that made the batch.
 };
 
 /// The value of the `kWeights` field.

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import expertway
 from support.compare import assert_same, bits
 from support.pool import SMALLEST_WINDOW, new_exchange, shared_exchange
 from support.trial import Trial, run_trips, verify_all
@@ -81,3 +82,21 @@ def move_to_a_newer_exchange(rank):
 
 def test_a_batch_moves_to_a_newer_exchange_with_another_budget(pool):
     pool.run(3, move_to_a_newer_exchange)
+
+
+def mix_up_exchanges(rank, call):
+    """Both batches come from the first call of their exchange, and have the same shapes."""
+    with new_exchange(rank) as one, new_exchange(rank) as other:
+        trials = [Trial(rank, Trip(seed=seed, max_tokens=16)) for seed in (1, 2)]
+        for trial, exchange in zip(trials, (one, other), strict=True):
+            trial.dispatch(exchange)
+            exchange.synchronize()
+        trial = trials[rank.rank]
+        with pytest.raises(expertway.MismatchError, match="come from different exchanges"):  # noqa: PT012
+            trial.combine(one) if call == "combine" else trial.dispatch(one, trial.batch)
+            one.synchronize()
+
+
+@pytest.mark.parametrize("call", ["combine", "replay"])
+def test_batches_of_different_exchanges_are_not_taken_for_one(pool, call):
+    pool.run(2, mix_up_exchanges, call)
