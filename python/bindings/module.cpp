@@ -35,6 +35,7 @@ template <class Result>
 struct PyPending {
   Pending<Result> pending;
   Device device;
+  nb::list late_copies;  // Pairs of tensors: the receive half reads the first, in place of the caller's second.
 };
 
 class PyExchange {
@@ -56,7 +57,7 @@ class PyExchange {
   }
 
   template <class Result>
-  Result combine(nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& keywords,
+  Result combine(nb::handle y, nb::handle routing, nb::handle weights, const CombineOptions& options,
                  Result (Exchange::*call)(const Tensor&, const Batch&, const CombineOptions&)) {
     if (!nb::isinstance<PyRouting>(routing)) {
       raise(ErrorCode::kInvalidArgument, "batch is a {}; expected what dispatch returned, or its routing",
@@ -66,7 +67,6 @@ class PyExchange {
     Batch batch;
     batch.weights = floats_from_python(weights, "the batch's weights");
     batch.routing = nb::cast<PyRouting&>(routing).routing;
-    const CombineOptions options = combine_options(keywords, device_);
     return use([&](Exchange& exchange) { return (exchange.*call)(rows, batch, options); });
   }
 
@@ -166,6 +166,9 @@ void bind_pending(nb::module_& module, const char* name) {
       .def("receive",
            [](PyPending<Result>& self) {
              require_outside_handler();
+             // Through `data`, which may be written in any of autograd's modes.
+             for (const nb::handle pair : self.late_copies) pair[0].attr("data").attr("copy_")(pair[1].attr("data"));
+             self.late_copies.clear();
              without_gil([&self, stream = current_stream(self.device)] { self.pending.receive(stream); });
            })
       .def("result", [](const PyPending<Result>& self) { return to_python(self.pending.result()); })
@@ -173,9 +176,13 @@ void bind_pending(nb::module_& module, const char* name) {
 }
 
 Group group_of(int rank, int size, nb::handle all_gather) {
-  return {rank, size, [all_gather](const void* mine, void* everyones, size_t bytes) {
+  return {rank, size, [all_gather, size](const void* mine, void* everyones, size_t bytes) {
             const nb::gil_scoped_acquire gil;
             const nb::bytes joined(nb::bytes("").attr("join")(all_gather(nb::bytes(mine, bytes))));
+            require(
+                joined.size() == bytes * size,
+                "the group gathered {} bytes; expected {} from each of {} ranks, so they are not all making this call",
+                joined.size(), bytes, size);
             std::memcpy(everyones, joined.data(), joined.size());
           }};
 }
@@ -224,14 +231,16 @@ void bind_exchange(nb::module_& module) {
   call("send_dispatch", [](PyExchange& self, nb::handle x, nb::handle route, nb::handle weights,
                            const nb::dict& options) {
     const auto send = [](Exchange& exchange, const auto&... arguments) { return exchange.send_dispatch(arguments...); };
-    return PyPending<Batch>{self.dispatch(x, route, weights, options, send), self.device()};
+    return PyPending<Batch>{self.dispatch(x, route, weights, options, send), self.device(), {}};
   });
   call("combine", [](PyExchange& self, nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& options) {
-    return to_python(self.combine(y, routing, weights, options, &Exchange::combine));
+    return to_python(self.combine(y, routing, weights, combine_options(options, self.device()), &Exchange::combine));
   });
   call("send_combine",
-       [](PyExchange& self, nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& options) {
-         return PyPending<Tensor>{self.combine(y, routing, weights, options, &Exchange::send_combine), self.device()};
+       [](PyExchange& self, nb::handle y, nb::handle routing, nb::handle weights, const nb::dict& keywords) {
+         const CombineOptions options = combine_options(keywords, self.device());
+         return PyPending<Tensor>{self.combine(y, routing, weights, options, &Exchange::send_combine), self.device(),
+                                  copied_biases(keywords, options)};
        });
   type.def("count_routes",
            [](PyExchange& self, nb::handle topk_ids, int experts) {

@@ -13,6 +13,11 @@
 namespace expertway::python {
 namespace {
 
+nb::tuple as_tuple(nb::handle value) {
+  const bool several = nb::isinstance<nb::tuple>(value) || nb::isinstance<nb::list>(value);
+  return several ? nb::tuple(value) : nb::make_tuple(value);
+}
+
 using Names = std::span<const std::string_view>;
 
 constexpr std::array<std::string_view, 2> kQuantizeNames{"none", "fp8"};
@@ -60,8 +65,7 @@ class Keyword {
 
   bool biases(std::string_view name, std::array<Tensor, 2>& field) const {
     return take(name, field, [&] {
-      const bool several = nb::isinstance<nb::tuple>(value_) || nb::isinstance<nb::list>(value_);
-      const nb::tuple given = several ? nb::tuple(value_) : nb::make_tuple(value_);
+      const nb::tuple given = as_tuple(value_);
       std::array<Tensor, 2> biases;
       require(given.size() <= biases.size(), "bias has {} tensors; expected 1 or 2", given.size());
       for (size_t nth = 0; nth < given.size(); ++nth) biases[nth] = from_python(given[nth], name, Strides::kDenseRows);
@@ -137,6 +141,16 @@ CombineOptions combine_options(const nb::dict& keywords, Device device) {
   }
   options.stream = current_stream(device);
   return options;
+}
+
+nb::list copied_biases(const nb::dict& keywords, const CombineOptions& options) {
+  nb::list pairs;
+  for (size_t nth = 0; nth < options.bias.size(); ++nth) {
+    if (!options.bias[nth]) continue;
+    const nb::object given = as_tuple(keywords["bias"])[nth];
+    if (!given.is(owner_of(options.bias[nth]))) pairs.append(nb::make_tuple(owner_of(options.bias[nth]), given));
+  }
+  return pairs;
 }
 
 }  // namespace expertway::python

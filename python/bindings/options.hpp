@@ -16,5 +16,7 @@ inline constexpr std::array<std::string_view, 3> kModeNames{"auto", "relay", "di
 Mode mode_from_python(nanobind::handle mode);
 DispatchOptions dispatch_options(const nanobind::dict& keywords, Device device);
 CombineOptions combine_options(const nanobind::dict& keywords, Device device);
+/// Pairs of the copy in `options` and the caller's tensor, for each bias whose strides needed one.
+nanobind::list copied_biases(const nanobind::dict& keywords, const CombineOptions& options);
 
 }  // namespace expertway::python

@@ -181,3 +181,20 @@ def meet_at_a_barrier(rank):
 def test_no_rank_leaves_a_barrier_before_all_arrive(pool):
     arrived, left = zip(*pool.run(3, meet_at_a_barrier), strict=True)
     assert min(left) >= max(arrived)
+
+
+def fill_the_bias_late(rank, made_in, received_in):
+    exchange, x = shared_exchange(rank), torch.ones(2, 4, device=rank.device)
+    batch = exchange.dispatch(x, torch.zeros(2, 1, dtype=torch.int64, device=rank.device), experts=1)
+    biases = [torch.zeros_like(x), torch.zeros_like(x.T.contiguous()).T]
+    with torch.inference_mode(made_in):
+        pending = exchange.send_combine(batch.x, batch, bias=biases)
+    biases[0] += 2
+    biases[1] += 4
+    with torch.inference_mode(received_in):
+        assert torch.equal(pending.receive(), 7 * x)
+
+
+@pytest.mark.parametrize(("made_in", "received_in"), [(False, False), (True, False), (False, True)])
+def test_the_receive_half_reads_a_bias_of_any_strides(node_pool, made_in, received_in):
+    node_pool.run(1, fill_the_bias_late, made_in, received_in)
