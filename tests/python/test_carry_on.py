@@ -143,7 +143,7 @@ def test_a_rank_that_a_failed_one_holds_up_is_not_masked(node_pool, where):
 def write_late(rank):
     """Rank 1's large parcels land while the others' small ones wait, in both lanes, to be received."""
     with carrying_on(rank, window_bytes=8 << 20, network_bytes=32 << 20) as exchange:
-        trials = [Survivor(rank, replace(STATIC, seed=seed)) for seed in (1, 2)]
+        trials = [Survivor(rank, replace(STATIC, hidden=8, seed=seed)) for seed in (1, 2)]
         late = [Survivor(rank, Trip(tokens=100, max_tokens=100, hidden=3000, seed=seed)) for seed in (3, 4)]
         if rank.rank != 1:
             exchange.mask(1)

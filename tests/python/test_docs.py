@@ -9,6 +9,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PAGES = [
+    str(page.relative_to(ROOT))
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
 
 
 def examples_of(page):
@@ -19,7 +24,7 @@ def examples_of(page):
     return program
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/interface.md", "docs/layer.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run(page):
     program = examples_of((ROOT / page).read_text())
     if "transformers" in program:

@@ -49,8 +49,15 @@ class BufferBase:
         self.group = group
         self.explicitly_destroy = explicitly_destroy
         # It has no fixed shape, so every mode and size can share it, and the first call can be captured.
+        # DeepEP's callers make the backward calls themselves.
         self._exchange = Exchange(
-            group, device=device, timeout=timeout, window_bytes=window_bytes, mode=mode, carry_on=carry_on
+            group,
+            device=device,
+            timeout=timeout,
+            window_bytes=window_bytes,
+            mode=mode,
+            autograd=False,
+            carry_on=carry_on,
         )
         self._domains = remember(group, Domains(self._exchange.nodes, self._exchange.rank))
         self._streams = Streams(self._exchange.device)

@@ -28,7 +28,6 @@ class NormalMode(BufferBase):
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._exchange.autograd = False  # DeepEP's callers make the backward calls themselves.
         exchange, nodes = self._exchange, self._domains.physical()[0]
         # DeepEP takes every 8 ranks for a node, so its callers expect the forms for several nodes beyond that.
         self._internode = nodes > 1 or exchange.size > _RANKS_PER_RDMA_BLOCK

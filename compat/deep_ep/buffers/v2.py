@@ -45,7 +45,6 @@ class V2Buffer(BufferBase):
         super().__init__(
             group, explicitly_destroy, device, num_gpu_timeout_secs, DEFAULT_WINDOW_BYTES, None if relay else "direct"
         )
-        self._exchange.autograd = False  # DeepEP's callers make the backward calls themselves.
         self.rank_idx, self.num_ranks = self._exchange.rank, self._exchange.size
         self.num_bytes = num_bytes or DEFAULT_WINDOW_BYTES
         self.num_lb_bytes = 0
