@@ -1,6 +1,7 @@
 # make demo   Runs a mixture-of-experts layer over several ranks.
 # make test   Runs every test that this machine can.
 # make lint   Checks formatting, style and types.
+# make wheels Builds both distributions for PYTHON, into dist/.
 #
 # Each installs what it needs: missing Debian or Ubuntu packages, and a Python environment in .venv.
 # With OFFLINE=1 nothing is fetched: PYTHON's own environment is used as it is, and Expertway goes under build/.
@@ -28,6 +29,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 endif
 
 pip_install := $(python) -m pip install --no-deps --no-build-isolation $(pip_target)
+pip_wheel := $(python) -m pip wheel --no-deps --no-build-isolation --wheel-dir
 configure := cmake $(CMAKE_ARGS)
 ctest := ctest --output-on-failure --no-tests=error
 # Older ThreadSanitizers cannot start under the address randomisation of newer kernels. Some containers forbid this.
@@ -36,7 +38,7 @@ sources = $(shell find include src python tests examples benchmarks -regex '.*\.
 
 MAKEFLAGS += --no-print-directory
 .NOTPARALLEL:
-.PHONY: demo test test-cpp test-threads test-example test-python test-model lint format install install-with-tests tools dev-tools
+.PHONY: demo test test-cpp test-threads test-example test-python test-model test-arm wheels lint format install install-with-tests tools dev-tools
 
 demo: install
 	$(python) examples/moe_layer.py
@@ -64,6 +66,24 @@ test-python: install-with-tests
 
 test-model: dev-tools
 	$(python) -m pytest tests/model
+
+test-arm: arm := --toolchain $(abspath cmake/aarch64.cmake) -DCMAKE_BUILD_TYPE=Release
+test-arm: tools
+	scripts/apt-install.sh g++-aarch64-linux-gnu googletest qemu-user
+	cmake -S /usr/src/googletest -B $(BUILD)/arm-gtest $(arm) -DBUILD_GMOCK=OFF --install-prefix $(abspath $(BUILD)/arm-prefix)
+	cmake --build $(BUILD)/arm-gtest --target install
+	$(configure) -B $(BUILD)/arm $(arm) -DEXPERTWAY_TESTS=ON -DEXPERTWAY_CUDA=OFF -DEXPERTWAY_NETWORK=OFF \
+	    -DCMAKE_PREFIX_PATH=$(abspath $(BUILD)/arm-prefix)
+	cmake --build $(BUILD)/arm
+	$(ctest) --test-dir $(BUILD)/arm
+
+# auditwheel puts hwloc into the wheel, and tags it with the oldest C library that it runs on.
+wheels: tools
+	$(python) -m pip install --quiet auditwheel patchelf
+	rm -rf $(BUILD)/wheel
+	$(pip_wheel) $(BUILD)/wheel . --config-settings build-dir=$(BUILD)/main --config-settings cmake.define.EXPERTWAY_TESTS=OFF
+	auditwheel repair --wheel-dir dist $(BUILD)/wheel/*.whl
+	$(pip_wheel) dist ./compat
 
 lint: dev-tools
 	$(python) -m ruff check
