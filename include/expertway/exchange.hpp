@@ -99,6 +99,7 @@ class Exchange {
   std::vector<Traffic> traffic();
 
   /// Each rank's node. Nodes are numbered from zero, in the order of their first ranks. One that has not joined has -1.
+  /// `rejoin` changes it.
   [[nodiscard]] const std::vector<int>& nodes() const;
   /// `kRelay` or `kDirect`. It has no effect within one node.
   [[nodiscard]] Mode mode() const;

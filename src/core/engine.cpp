@@ -11,7 +11,7 @@ namespace expertway {
 
 void Engine::check() const {
   if (has_ended()) [[unlikely]] {
-    throw describe(common_.report->failure, rank(), proxy() != nullptr ? proxy()->breakage() : "");
+    throw describe(common_.report->failure, rank(), network_ ? network_->breakage() : "");
   }
 }
 
@@ -59,7 +59,8 @@ void Engine::admit(const std::shared_ptr<const Routing>& routing, Call& call) co
   require(!routing->may_lack_ranks || routing->origin == name_,
           "the batch may lack masked ranks, so it works only with its own exchange, and until that is rejoined");
   Argument("the batch", routing->id, config_.device);
-  call.fields[kOrigin] = routing->origin;
+  // Such a batch is this exchange's, whose name changes while graphs keep theirs.
+  call.fields[kOrigin] = routing->may_lack_ranks ? 0 : routing->origin;
 }
 
 void Engine::require_scratch(const Launch& launch, int experts) const {

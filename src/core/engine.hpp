@@ -119,7 +119,7 @@ class Engine {
   void agree_on_capabilities(const Group& group);
 
   void lay_out(const Members& members, int process);
-  void restart_calls();
+  void restart_calls(std::byte* window);
   // Makes the fault readable. Partner: `tell_host`.
   [[nodiscard]] bool has_ended() const { return load_acquire(&common_.report->failed) != 0; }
   void require_carrying_on(std::string_view call) const;

@@ -95,12 +95,17 @@ void Engine::connect(const Group& group) {
   }
   agree_on_capabilities(group);
   if (!rejoins) lay_out(members, group.rank);
-  if (network_) network_->connect(group, members, *backend_, reinterpret_cast<std::byte*>(common_.control(rank())));
-
-  nodes_.assign(ranks(), -1);
-  for (int process = 0; process < group.size; ++process) nodes_[members.ranks[process]] = members.nodes[process];
-  if (config_.carry_on) together(group, [&] { restart_calls(); });
-  name_ = static_cast<uint32_t>(gather(group, random_name())[0]);
+  const auto name = static_cast<uint32_t>(gather(group, random_name())[0]);
+  Network::Connection connection = network_ ? network_->connect(group, members, *backend_) : Network::Connection();
+  // In one step, so that a group that breaks leaves the exchange whole.
+  together(group, [&] {
+    auto* window = reinterpret_cast<std::byte*>(common_.control(rank()));
+    if (network_) network_->adopt(std::move(connection), *backend_, window);
+    if (rejoins) restart_calls(window);
+    name_ = name;
+    nodes_.assign(ranks(), -1);
+    for (int process = 0; process < group.size; ++process) nodes_[members.ranks[process]] = members.nodes[process];
+  });
 }
 
 void Engine::agree_on_capabilities(const Group& group) {
@@ -156,8 +161,7 @@ void Engine::lay_out(const Members& members, int process) {
   common_.count_traffic = config_.count_traffic;
 }
 
-void Engine::restart_calls() {
-  auto* window = reinterpret_cast<std::byte*>(common_.control(rank()));
+void Engine::restart_calls(std::byte* window) {
   const std::vector<std::byte> zeros(std::max<int64_t>(sizeof(Control), common_.window.tagged_bytes()));
   backend_->write(window, zeros.data(), offsetof(Control, traffic));
   for (const int lane : {0, 1}) {

@@ -48,27 +48,27 @@ class Gateway {
   /// By every channel. The first sends each site the header, and `count` numbers that a `sync` has published.
   EXPERTWAY_SHARED bool send_manifest(uint32_t batch, const int32_t* counts = nullptr, int count = 0) {
     if (team_.channel() != 0) return true;
+    // A write to a masked rank may be read at any later time, so then each link needs a manifest of its own.
+    const bool apart = team_.crossing().carries_on();
+    const int sites = topology().link_count[kOutward];
     const auto write_to = [&](int site) {
       const Topology::Link link = topology().links[kOutward][site];
       return net::Write{.peer = link.rank,
                         .counter = counters().manifest(),
-                        .from = lane_offset(),
+                        .from = lane_offset() + (apart ? manifest_offset(sites + site) : 0),
                         .to = lane_offset() + manifest_offset(link.index_there),
                         .bytes = round_up(4 * (kFieldCount + count), net::kWriteUnit)};
     };
-    const auto fill = [&](std::byte* place) {
-      auto* manifest = reinterpret_cast<Manifest*>(place);
+    EXPERTWAY_NO_UNROLL
+    for (int site = 0; site < (apart ? sites : 1); ++site) {
+      const net::Write write = write_to(site);
+      if (links_.gone(write.peer)) continue;
+      auto* manifest = reinterpret_cast<Manifest*>(links_.source_of(write));
       each(team_, kFieldCount, [&](int field) { manifest->fields[field] = channel_.header(field, batch); });
       if (counts != nullptr) each_beside(team_, count, [&](int index) { manifest->counts[index] = counts[index]; });
-    };
-    fill(lane(call_.rank));
-    EXPERTWAY_NO_UNROLL
-    for (int site = 0; team_.crossing().carries_on() && site < topology().link_count[kOutward]; ++site) {
-      const net::Write write = write_to(site);
-      if (links_.mapped(write.peer) && !links_.gone(write.peer)) fill(links_.source_of(write));
     }
     if (!channel_.sync()) return false;
-    each(team_, topology().link_count[kOutward], [&](int site) { links_.post(write_to(site)); });
+    each(team_, sites, [&](int site) { links_.post(write_to(site)); });
     return true;
   }
 
@@ -163,7 +163,7 @@ class Gateway {
   [[nodiscard]] EXPERTWAY_SHARED int lane_number() const {
     return channel_.opening().lane_offset == call_.window.lane_offset(0) ? 0 : 1;
   }
-  /// This rank's own comes first.
+  /// This rank's own comes first or, if each link has one, they follow the guests'.
   EXPERTWAY_SHARED static int64_t manifest_offset(int guest) {
     return static_cast<int64_t>(sizeof(Manifest)) * (1 + guest);
   }

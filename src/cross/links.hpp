@@ -47,6 +47,7 @@ class Links {
 
   /// Returns whether the counter reached `value`. If not, the channel has failed or the peer is gone.
   EXPERTWAY_SHARED bool await(int peer, int index, uint64_t value, Phase phase) {
+    if (team_.crossing().carries_on()) pulse(team_.now_ns());
     if (gone(peer)) return false;
     const uint64_t* word = counter(peer, index);
     bool reached = false;
@@ -75,7 +76,6 @@ class Links {
   /// What one wait has seen of its peer.
   struct Vigil {
     uint32_t spins = 0;
-    int64_t began = 0;
     int64_t heard = 0;
     uint64_t pulses = 0;
   };
@@ -108,23 +108,21 @@ class Links {
 #endif
   }
 
-  /// A peer that is itself held up by a failed rank is just as late as that one, so a rank that waits sends pulses,
-  /// and only silence runs the time out.
+  /// Only silence runs the time out.
   EXPERTWAY_SHARED bool gives_up(int peer, Vigil& vigil) {
     if (masked(peer) || load_word(counter(peer, net::kLostCounter)) != 0) return true;
     const int64_t now = team_.now_ns();
     const uint64_t pulses = load_word(counter(peer, Counters::kPulses));
-    if (vigil.began == 0) vigil.began = vigil.heard = now;
-    if (pulses != vigil.pulses) vigil.heard = now;
+    if (vigil.heard == 0 || pulses != vigil.pulses) vigil.heard = now;
     vigil.pulses = pulses;
-    const int64_t patience = team_.crossing().patience_ns;
-    const int64_t interval = divide_up<int64_t>(patience, kPulsesPerPatience);
-    if (now - vigil.began >= interval) pulse(now / interval);
-    return now - vigil.heard > patience;
+    pulse(now);
+    return now - vigil.heard > team_.crossing().patience_ns;
   }
 
-  /// Once per beat, by whichever waiting thread comes first.
-  EXPERTWAY_SHARED void pulse(uint64_t beat) {
+  /// A rank that a failed one holds up is just as late as that one, so a rank says that it is alive while it is in a
+  /// call: once per beat, by whichever thread comes first.
+  EXPERTWAY_SHARED void pulse(int64_t now) {
+    const uint64_t beat = now / divide_up<int64_t>(team_.crossing().patience_ns, kPulsesPerPatience);
     if (load_word(&desk().beat) >= beat || swap_word(&desk().beat, beat) >= beat) return;
     EXPERTWAY_NO_UNROLL
     for (int peer = 0; peer < call_.ranks.value; ++peer) {

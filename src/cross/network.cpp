@@ -68,30 +68,32 @@ Network::Network(const Members& members, const Config& config)
       timeout_seconds_(config.timeout_seconds),
       extent_(extent_of(nodes_, mode_)),
       desk_end_(round_up<int64_t>(config.window_bytes + sizeof(Desk) + kLineBytes, kPageBytes)) {
+  if (config.carry_on) crossing_.patience_ns = std::max<int64_t>(std::llround(timeout_seconds_ * 1e9), 1);
   const int64_t least = round_up(4 * manifests_bytes(), kPageBytes);
   const int64_t bytes =
       config.network_bytes != 0 ? config.network_bytes : std::max(least, default_bytes(config.window_bytes, extent_));
   require(bytes >= least && bytes <= kMostNetworkBytes, "network_bytes is {}; expected {} to {}", bytes, least,
           kMostNetworkBytes);
   static_assert(sizeof(Desk) <= kPageBytes);
-  if (config.carry_on) crossing_.patience_ns = std::max<int64_t>(std::llround(timeout_seconds_ * 1e9), 1);
   crossing_.lane_bytes = round_up(bytes, kPageBytes) / 2;
 }
 
-int64_t Network::manifests_bytes() const { return static_cast<int64_t>(sizeof(Manifest)) * (1 + extent_.guests); }
+int64_t Network::manifests_bytes() const {
+  return static_cast<int64_t>(sizeof(Manifest)) * (1 + extent_.guests + (crossing_.carries_on() ? extent_.sites : 0));
+}
 
 void Network::reserve(Launch& launch) {
   if (crossing_.carries_on()) launch.reserve(crossing_.gone, static_cast<int>(nodes_.size()));
 }
 
-void Network::connect(const Group& group, const Members& members, Backend& backend, std::byte* window) {
+Network::Connection Network::connect(const Group& group, const Members& members, Backend& backend) const {
   // Regions that are made anew are out of reach of a masked rank that wakes up after its replacement has joined.
   constexpr int64_t kCountersBytes = sizeof(net::Board::counters);
   const bool apart = crossing_.carries_on();
   const Windows windows =
       apart ? backend.share(group, members.nodes, region_bytes() + kCountersBytes) : backend.windows();
 
-  const auto desk = std::make_unique<Desk>();
+  auto desk = std::make_unique<Desk>();
   desk->topology = plan_topology(nodes_, mode_, rank_);
   std::ranges::fill(desk->masked, 1);
   std::byte* next_region = windows.base + (apart ? 0 : desk_end_);
@@ -106,15 +108,21 @@ void Network::connect(const Group& group, const Members& members, Backend& backe
   std::shared_ptr<net::Gpu> gpu;
   together(group, [&] { gpu = backend.prepare_crossing(); });
   std::unique_ptr<net::Proxy> proxy = start_proxy(group, members, *desk, std::move(gpu));
+  return {members.ranks, windows.mapping, std::move(proxy), std::move(desk)};
+}
+
+void Network::adopt(Connection connection, Backend& backend, std::byte* window) {
   crossing_.desk = reinterpret_cast<Desk*>(window + desk_end_) - 1;
-  desk->port = {proxy ? proxy->board() : nullptr, &crossing_.desk->tickets};
-  together(group, [&] {
-    backend.write(crossing_.desk, desk.get(), sizeof(Desk));
-    proxy_ = std::move(proxy);
-    crossing_.proxy = proxy_.get();
-    mapping_ = windows.mapping;
-    connected_ = members.ranks;
-  });
+  connection.desk->port = {connection.proxy ? connection.proxy->board() : nullptr, &crossing_.desk->tickets};
+  backend.write(crossing_.desk, connection.desk.get(), sizeof(Desk));
+  crossing_.proxy = connection.proxy.get();
+  const std::scoped_lock lock(swapping_);
+  std::swap(connection_, connection);
+}
+
+std::string Network::breakage() const {
+  const std::scoped_lock lock(swapping_);
+  return proxy() != nullptr ? proxy()->breakage() : "";
 }
 
 std::unique_ptr<net::Proxy> Network::start_proxy(const Group& group, const Members& members, const Desk& desk,
@@ -146,8 +154,8 @@ std::unique_ptr<net::Proxy> Network::start_proxy(const Group& group, const Membe
 
 std::vector<NetworkTraffic> Network::traffic() const {
   std::vector<NetworkTraffic> by_rank(nodes_.size());
-  const std::vector<NetworkTraffic> sent = proxy_ ? proxy_->traffic() : std::vector<NetworkTraffic>();
-  for (size_t process = 0; process < sent.size(); ++process) by_rank[connected_[process]] = sent[process];
+  const std::vector<NetworkTraffic> sent = proxy() != nullptr ? proxy()->traffic() : std::vector<NetworkTraffic>();
+  for (size_t process = 0; process < sent.size(); ++process) by_rank[connection_.ranks[process]] = sent[process];
   return by_rank;
 }
 

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
+#include <string>
 #include <vector>
 
 #include "core/backend.hpp"
@@ -21,13 +23,25 @@ class Network {
   [[nodiscard]] int64_t window_bytes() const { return desk_end_ + (crossing_.carries_on() ? 0 : region_bytes()); }
   [[nodiscard]] int node_ranks() const { return extent_.node_ranks; }
 
-  /// Collective, once the backend has its windows. To carry on it can be repeated, and changes nothing if it throws.
-  void connect(const Group& group, const Members& members, Backend& backend, std::byte* window);
+  /// All that rejoining replaces.
+  struct Connection {
+    std::vector<int> ranks;         // By their number in the proxy.
+    std::shared_ptr<void> mapping;  // Outlasts the proxy, whose last writes may still be reading it.
+    std::unique_ptr<net::Proxy> proxy;
+    std::unique_ptr<Desk> desk;  // As it begins.
+  };
+
+  /// Collective, once the backend has its windows.
+  [[nodiscard]] Connection connect(const Group& group, const Members& members, Backend& backend) const;
+  /// While no launch is running.
+  void adopt(Connection connection, Backend& backend, std::byte* window);
   /// Adds the scratch memory that every launch needs.
   void reserve(Launch& launch);
 
   /// Null if all that are connected share a node.
-  [[nodiscard]] net::Proxy* proxy() const { return proxy_.get(); }
+  [[nodiscard]] net::Proxy* proxy() const { return connection_.proxy.get(); }
+  /// The proxy's. Any thread may call this at any time.
+  [[nodiscard]] std::string breakage() const;
   /// One entry per rank.
   [[nodiscard]] std::vector<NetworkTraffic> traffic() const;
   /// For a call that moves no rows.
@@ -50,11 +64,10 @@ class Network {
   bool on_cpu_;
   double timeout_seconds_;
   Extent extent_;
-  int64_t desk_end_;            // In a window.
-  std::vector<int> connected_;  // Ranks, by their number in the proxy.
+  int64_t desk_end_;  // In a window.
   Crossing crossing_;
-  std::shared_ptr<void> mapping_;  // Outlasts the proxy, whose last writes may still be reading it.
-  std::unique_ptr<net::Proxy> proxy_;
+  Connection connection_;
+  mutable std::mutex swapping_;
 };
 
 /// The configured mode or, if that is `kAuto`, the environment's.

@@ -108,7 +108,8 @@ class Parcels {
   /// Gives a credit only if the sender will wait for it, so that none is on its way when the call has finished.
   EXPERTWAY_SHARED void release(int round) {
     each_link(opposite(), round + kRingRounds, [&](int link, Topology::Link from, const Flow& flow) {
-      if (flow.whole) return;
+      // A channel that has given up runs ahead, and would count several times for the same place.
+      if (flow.whole || links().gone(from.rank)) return;
       uint64_t* tally = &tallies(link, flow.place(round)).emptied;
       // Hands the end of this channel's reading to the last channel, which publishes it. Partner: the same line.
       if (static_cast<int>(fetch_add_ordered(tally, 1)) + 1 < flow.channels) return;
