@@ -1,12 +1,12 @@
 """DeepEP 2.1.0 (dd758ca) round trips in microseconds, measured earlier with all ranks sharing one H200 under MPS.
 
-Each is its best run, timed as in timing.py. They are comparable only with figures from such a machine.
+Each is its best run, timed as in expertway.benchmark.timing. They are comparable only with figures from such a machine.
 """
 
 from dataclasses import replace
 from typing import NamedTuple
 
-from workload import Case
+from expertway.benchmark.workload import Case
 
 
 class Baseline(NamedTuple):

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 import expertway
+from expertway.benchmark.all_to_all import AllToAll
+from expertway.benchmark.timing import SAMPLES, median_of_slowest, sample_us
+from expertway.benchmark.workload import Case, make_inputs, require_close
 from expertway.launch import LocalRanks, Rank
-from gloo_baseline import GlooBaseline
-from timing import SAMPLES, median_of_slowest, sample_us
-from workload import Case, make_inputs, require_close
 
 TOKENS_PER_SAMPLE = 2048
 
@@ -27,8 +27,8 @@ def measure(rank: Rank, case: Case, nodes: int, carry_on: bool) -> dict[str, lis
     os.environ.update(EXPERTWAY_NODE=str(rank.rank * nodes // rank.size), EXPERTWAY_PROVIDER="tcp")
     x, ids, weights = make_inputs(rank, case)
     weights = weights * torch.linspace(1, 2, case.tokens)[:, None]  # Sums other than 1, for the check to see.
-    baseline = GlooBaseline(rank, case)
-    rows, out = torch.empty_like(baseline.expert_rows), torch.empty_like(x)
+    baseline = AllToAll(rank, case)
+    rows, out = x.new_empty(rank.size * case.topk * case.tokens, case.hidden), torch.empty_like(x)
     with expertway.Exchange(
         rank.group, experts=case.experts, device="cpu", sms=case.sms, carry_on=carry_on
     ) as exchange:
@@ -43,7 +43,7 @@ def measure(rank: Rank, case: Case, nodes: int, carry_on: bool) -> dict[str, lis
             "chunked_gloo_ms": partial(baseline.round_trip, x, ids, weights, chunked=True),
         }
         for name, trip in trips.items():
-            require_close(name, trip(), x * weights.sum(1, keepdim=True))
+            require_close(rank, name, trip(), x * weights.sum(1, keepdim=True))
         samples: dict[str, list[float]] = {name: [] for name in trips}
         for _ in range(SAMPLES):
             for name, trip in trips.items():

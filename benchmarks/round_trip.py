@@ -14,10 +14,12 @@ import torch
 
 import expertway
 from baselines import BASELINES
+from expertway.benchmark.exchange_workload import ExchangeWorkload, exchange_for
+from expertway.benchmark.timing import median_of_slowest
+from expertway.benchmark.workload import SCALE_GROUP, Case, Mode
 from expertway.launch import LocalRanks, Rank
-from timing import median_of_slowest, settle, time_calls
-from workload import DECODE_CAPACITY, SCALE_GROUP, Case, Mode, Workload
 
+SHAPE_FIELDS = [field for field in fields(Case) if field.name != "fp8"]
 COLUMNS = "{:<11} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
 HEADINGS = (
     "mode",
@@ -36,21 +38,8 @@ HEADINGS = (
 
 def measure(rank: Rank, case: Case, config: dict[str, Any]) -> tuple[dict[str, list[float]], int]:
     """This rank's samples, and the size of its window."""
-    graphed = case.decode and rank.device.type == "cuda"
-    max_tokens = max(case.tokens, DECODE_CAPACITY) if case.decode else None
-    with expertway.Exchange(
-        rank.group, experts=case.experts, max_tokens=max_tokens, device=rank.device, sms=case.sms, **config
-    ) as exchange:
-        workload = Workload(rank, case, exchange)
-        checked = workload.check()
-        dispatch = time_calls(rank, workload.dispatch, graphed)[0]
-        round_trip, last = time_calls(rank, workload.round_trip, graphed)
-        eager = time_calls(rank, workload.round_trip, False)[0] if graphed else round_trip
-        exchange.synchronize()
-        settle(rank)
-    if not torch.equal(last, checked):
-        raise AssertionError(f"{case}: a timed trip differs from the checked one")
-    return {"dispatch_us": dispatch, "round_trip_us": round_trip, "eager_round_trip_us": eager}, exchange.window_bytes
+    with exchange_for(rank, case, **config) as exchange:
+        return ExchangeWorkload(rank, case, exchange).measure(), exchange.window_bytes
 
 
 def run_case(ranks: LocalRanks, case: Case, args: argparse.Namespace) -> dict[str, Any]:
@@ -77,7 +66,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(description=__doc__)
     shape = parser.add_argument_group("shape flags")
     shape.add_argument("--mode", nargs="+", choices=get_args(Mode), help="default: all")
-    for field in fields(Case)[1:]:
+    for field in SHAPE_FIELDS[1:]:
         shape.add_argument(f"--{field.name}", nargs="+", type=field.type, help=f"default: {field.default}")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="on the CPU, SMs are threads")
     parser.add_argument("--window-bytes", type=int, default=expertway.DEFAULT_WINDOW_BYTES)
@@ -86,7 +75,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     args = parser.parse_args()
     if args.device == "cuda" and torch.cuda.device_count() == 0:
         parser.error("PyTorch sees no GPU; use cpu_round_trip.py, or --device cpu")
-    given = {field.name: values for field in fields(Case) if (values := getattr(args, field.name))}
+    given = {field.name: values for field in SHAPE_FIELDS if (values := getattr(args, field.name))}
     if not given:
         return args, list(dict.fromkeys(each.case for each in BASELINES))
     for name, values in given.items():

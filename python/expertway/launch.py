@@ -26,6 +26,8 @@ from typing_extensions import Self
 
 Result = TypeVar("Result")
 
+LOOPBACK_ONLY = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
 _MPS_CONTROL = "nvidia-cuda-mps-control"
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
@@ -85,7 +87,7 @@ def _rank_environment(size: int, device_type: str) -> Iterator[dict[str, str]]:
 def _serve(pipe: Connection, rank: int, size: int, device_type: str, folder: Path, environment: dict[str, str]) -> None:
     """A rank's process: answers each request with (result, traceback) until the pipe closes."""
     os.environ.clear()
-    os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(environment | LOOPBACK_ONLY)
     faulthandler.enable()
     gc.freeze()  # A collection would otherwise copy every page that the fork server shares with us.
     torch.set_num_threads(1)

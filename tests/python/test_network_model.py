@@ -1,17 +1,16 @@
-"""The arithmetic of benchmarks/network_model.py."""
+"""The arithmetic of the network model, and the table that benchmarks/network_model.py makes of it."""
 
 import random
-import runpy
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from expertway.benchmark import network_model as model
+
 SCRIPT = Path(__file__).parents[2] / "benchmarks/network_model.py"
-model = SimpleNamespace(**runpy.run_path(str(SCRIPT)))
 
 
 def test_traffic_follows_the_wire_format():
@@ -53,6 +52,29 @@ def test_local_work_overlaps_the_wire_only_between_rounds():
     assert model.modelled_us(one_round, "dispatch", 100, costs) == 7 + 100 + 20
     assert model.modelled_us(four_rounds, "dispatch", 100, costs) == 7 + 100 + 50 / 4
     assert model.modelled_us(four_rounds, "dispatch", 8, costs) == 7 + 50 + 8 / 4
+
+
+def test_one_node_takes_only_its_local_time():
+    assert model.modelled_us(model.Shape(ranks=8, tokens=128), "combine", 100, model.Costs()) == 100
+
+
+def test_local_times_follow_the_measured_ones_by_bytes():
+    def combine_us(tokens, **shape):
+        return model.within_node_us(model.Shape(8, tokens, **shape), "combine")
+
+    measured = {tokens: times["combine"] for tokens, times in model.LOCAL_US.items()}
+    assert {tokens: combine_us(tokens) for tokens in measured} == measured
+    assert combine_us(512, hidden=3584, topk=4) == measured[128]
+    assert combine_us(1) == measured[8]
+    assert combine_us(68) == pytest.approx((measured[8] + measured[128]) / 2)
+    assert combine_us(8192) == 2 * measured[4096]
+
+
+def test_narrow_rows_get_longer_rounds():
+    default = model.Shape(ranks=16, tokens=128)
+    assert model.with_rounds_for_its_rows(default) == default
+    narrow = model.with_rounds_for_its_rows(replace(default, hidden=2880, fp8=False))
+    assert (narrow.dispatch_round_tokens, narrow.combine_round_tokens) == (128, 64)
 
 
 def test_the_output_is_labelled_a_model_and_never_beats_the_wire():

@@ -1,0 +1,1 @@
+"""What the `expertway` command and the scripts in benchmarks/ share: workloads, timing, baselines and a model."""
