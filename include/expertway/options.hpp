@@ -107,6 +107,9 @@ struct DispatchOptions {
       0;  ///< Static rows (per expert, for slabs). The default is `out`'s, or else the worst case; a slab
   ///< then has room for each token once.
   Tensor expert_load;  ///< int32 [local experts], increased by the counts.
+  /// int32 or int64 [logical experts, any]: each one's replicas, up to the first -1. `topk_ids` then name its rows, and
+  /// its entries name the `experts`. It is read when the send half runs, and may differ between ranks.
+  Tensor expert_map;
 };
 
 struct CombineOptions {

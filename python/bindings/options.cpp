@@ -121,7 +121,8 @@ DispatchOptions dispatch_options(const nb::dict& keywords, Device device) {
         is.choice("layout", options.layout, kLayoutNames) || is.integer("alignment", options.alignment) ||
         is.flag("exact", options.exact) || is.integer("experts", options.experts) ||
         is.integer("max_tokens", options.max_tokens) || is.integer("capacity", options.capacity) ||
-        is.tensor("expert_load", options.expert_load, Strides::kKeep);
+        is.tensor("expert_load", options.expert_load, Strides::kKeep) ||
+        is.tensor("expert_map", options.expert_map, Strides::kContiguous);
     if (!known) is.unknown("dispatch");
   }
   options.stream = current_stream(device);

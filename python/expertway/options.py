@@ -34,6 +34,8 @@ class DispatchOptions(TypedDict, total=False):
     """Static rows (per expert, for slabs). The default is `out`'s, or else the worst case without repeated ids."""
     expert_load: Tensor | None
     """int32 [local experts], increased by the counts."""
+    expert_map: Tensor | None
+    """[logical experts, any]: each one's replicas among the `experts`, up to the first -1. `topk_ids` name its rows."""
 
 
 class CombineOptions(TypedDict, total=False):

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/calls.hpp"
+#include "core/map_call.hpp"
 #include "cross/crossing.hpp"
 #include "memory/windows.hpp"
 #include "net/gpu.hpp"
@@ -59,6 +60,7 @@ class Backend {
   virtual void launch(const DispatchCall& call, Stream stream) = 0;
   virtual void launch(const CombineCall& call, Stream stream) = 0;
   virtual void launch(const CountCall& call, Stream stream) = 0;
+  virtual void launch(const MapCall& call, Stream stream) = 0;
   virtual void launch(const Crossed<Call>& call, Stream stream) = 0;
   virtual void launch(const Crossed<DispatchCall>& call, Stream stream) = 0;
   virtual void launch(const Crossed<CombineCall>& call, Stream stream) = 0;

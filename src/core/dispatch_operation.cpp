@@ -11,6 +11,8 @@ namespace expertway {
 namespace {
 
 constexpr int kMaxAlignment = 1 << 20;
+// About one for each thread of a block. Fewer are not worth another channel.
+constexpr int kMappedChoicesPerChannel = 448;
 
 class DispatchOperation final : public Operation<Batch> {
  public:
@@ -42,6 +44,7 @@ class DispatchOperation final : public Operation<Batch> {
 
   void send(bool both) override {
     const int then = waits_for_counts() ? kCount : kReceive;
+    if (options_.expert_map) choose_replicas();
     engine().begin(call_, both ? kSend | then : kSend, options_.stream);
     if (call_.runs(kReceive)) mark_received();
     if (call_.runs(kCount)) receive(options_.stream);
@@ -79,6 +82,7 @@ class DispatchOperation final : public Operation<Batch> {
             "a replay keeps its batch's layout, alignment ({}), experts ({}) and capacity ({}); leave them out",
             replayed->alignment, replayed->experts, replayed->rows);
     require(!options_.expert_load, "expert_load was given, but a replay counts nothing");
+    require(!options_.expert_map, "expert_map was given, but a replay keeps its batch's replicas");
     call_.replay = true;
     call_.ids = {nullptr, replayed->id_dtype == DType::kInt64, engine().placement(replayed->experts)};
     result().routing = std::move(replayed);
@@ -108,6 +112,35 @@ class DispatchOperation final : public Operation<Batch> {
           .contiguous();
       call_.expert_load = options_.expert_load.as<int32_t>();
     }
+    if (options_.expert_map) read_map();
+  }
+
+  void read_map() {
+    const Tensor& map = options_.expert_map;
+    Argument("expert_map", map, device())
+        .dtype({DType::kInt32, DType::kInt64})
+        .shape("[logical experts, replicas]", {Argument::kAny, Argument::kAny})
+        .contiguous();
+    require(std::min(map.shape[0], map.shape[1]) >= 1 && std::max(map.shape[0], map.shape[1]) <= kMaxExperts,
+            "expert_map has shape [{}, {}]; expected 1 to {} of each", map.shape[0], map.shape[1], kMaxExperts);
+    slots_ = engine().allocate(ids_.dtype, {ids_.shape[0], ids_.shape[1]}, options_.stream);
+    call_.ids.data = slots_.data;
+  }
+
+  void choose_replicas() {
+    const Tensor& map = options_.expert_map;
+    MapCall mapping;
+    static_cast<Call&>(mapping) = static_cast<const Call&>(call_);
+    mapping.scratch_bytes = 0;
+    const int channels = divide_up(call_.tokens * call_.topk.value, kMappedChoicesPerChannel);
+    mapping.geometry.channels = Divisor::of(std::clamp(channels, 1, call_.geometry.channels.value));
+    mapping.crossing = call_.crossing;
+    mapping.tokens = call_.tokens;
+    mapping.logical = {ids_.data, call_.ids.wide, Placement::of(static_cast<int>(map.shape[0]), 1)};
+    mapping.map = {map.data, map.dtype == DType::kInt64, call_.ids.placement};
+    mapping.width = static_cast<int>(map.shape[1]);
+    mapping.slots = slots_.data;
+    engine().backend().launch(mapping, options_.stream);
   }
 
   void read_rows() {
@@ -268,6 +301,7 @@ class DispatchOperation final : public Operation<Batch> {
 
   Tensor x_;
   Tensor ids_;
+  Tensor slots_;  // What `expert_map` makes of the ids.
   Tensor weights_;
   DispatchOptions options_;
   std::shared_ptr<Routing> fresh_;  // Null in a replay.

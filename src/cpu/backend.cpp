@@ -4,6 +4,7 @@
 #include <climits>
 #include <type_traits>
 
+#include "core/replicas.hpp"
 #include "cpu/host_backend.hpp"
 #include "cpu/team.hpp"
 #include "cross/combine.hpp"

@@ -49,6 +49,7 @@ class HostBackend final : public Backend {
   void launch(const DispatchCall& call, Stream /*stream*/) override { run_channels(call); }
   void launch(const CombineCall& call, Stream /*stream*/) override { run_channels(call); }
   void launch(const CountCall& call, Stream /*stream*/) override { run_channels(call); }
+  void launch(const MapCall& call, Stream /*stream*/) override { run_channels(call); }
   void launch(const Crossed<Call>& call, Stream /*stream*/) override { cross(call); }
   void launch(const Crossed<DispatchCall>& call, Stream /*stream*/) override { cross(call); }
   void launch(const Crossed<CombineCall>& call, Stream /*stream*/) override { cross(call); }

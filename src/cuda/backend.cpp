@@ -61,6 +61,7 @@ class CudaBackend final : public Backend {
     }
     prepare(cuda::barrier_kernel());
     prepare(cuda::count_kernel());
+    prepare(cuda::map_kernel());
   }
 
   CudaBackend(const CudaBackend&) = delete;
@@ -149,6 +150,9 @@ class CudaBackend final : public Backend {
   void launch(const CountCall& call, Stream stream) override {
     const OnDevice scope(device_);
     launch_kernel({cuda::count_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
+  }
+  void launch(const MapCall& call, Stream stream) override {
+    launch_in_order({cuda::map_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
   }
   void launch(const Crossed<Call>& call, Stream stream) override {
     cross(cuda::crossing_barrier_kernel(), call, stream);

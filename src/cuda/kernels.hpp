@@ -34,6 +34,7 @@ const void* decode_dispatch_kernel(DType dtype, bool aligned);
 const void* decode_combine_kernel(DType dtype, bool aligned);
 const void* barrier_kernel();
 const void* count_kernel();
+const void* map_kernel();
 const void* crossing_dispatch_kernel(DType dtype, bool aligned);
 const void* crossing_combine_kernel(DType dtype, bool aligned);
 const void* crossing_barrier_kernel();

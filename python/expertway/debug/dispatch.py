@@ -43,8 +43,9 @@ class DispatchCheck:
         else:
             ids, experts = sent_ids(route), route.experts
         options = {"layout": "compact", "exact": True, "experts": experts, "foreign_weights": True}
+        options |= {name: self._options.get(name) for name in ("sms", "expert_map")}
         weights = None if weights is None else weights.detach().clone()
-        self.pending = shadow.send_dispatch(self._seals(), ids, weights, options | {"sms": self._options.get("sms")})
+        self.pending = shadow.send_dispatch(self._seals(), ids, weights, options)
 
     def lend(self) -> LentRows:
         tokens = self._tokens()

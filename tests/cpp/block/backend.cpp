@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "core/replicas.hpp"
 #include "cpu/host_backend.hpp"
 #include "cross/combine.hpp"
 #include "cross/dispatch.hpp"
