@@ -89,15 +89,18 @@ class Packing:
         every_node = np.arange(self._welcome.shape[2])
         strayed = self._strayed(at, leaving, nodes[here], every_node)[..., nodes[there]]
         strayed += self._strayed(at, coming, nodes[there], nodes[here])
-        gains, free_gains = gains.reshape(len(layer), -1), (gains * (strayed <= 0)).reshape(len(layer), -1)
+        gains, strayed = gains.reshape(len(layer), -1), strayed.reshape(len(layer), -1)
+        helps = gains >= least_gains[:, None]
+        free = helps & (strayed <= 0)
 
         # Swaps within a node cannot help if all of it is over the limit.
         same_node = nodes == nodes[busiest, None]
         node_is_over = (loads * same_node).sum(1) > limits * same_node.sum(1)
-        may_stray = (top > limits) & (node_is_over | (free_gains.max(1) < least_gains))
-        gains = np.where(may_stray[:, None], gains, free_gains)
-        best = gains.argmax(1)
-        swaps: Flags = gains[each, best] >= least_gains
+        may_stray = (top > limits) & (node_is_over | ~free.any(1))
+        allowed = np.where(may_stray[:, None], helps, free)
+        # A swap moves two replicas for one gain, so what strays counts half.
+        best = np.where(allowed, gains - strayed // 2, -_NEVER).argmax(1)
+        swaps: Flags = allowed[each, best]
 
         mine, rank, place = np.unravel_index(best[swaps], (len(offered), self._cluster.ranks, places))
         one, other = (layer[swaps], busiest[swaps], offered[mine]), (layer[swaps], rank, place)
