@@ -23,6 +23,7 @@ class ExchangeWorkload(Workload[Batch]):
     def __init__(self, rank: Rank, case: Case, exchange: Exchange) -> None:
         super().__init__(rank, case)
         self.exchange = exchange
+        self.graphed = self.graphed and not exchange.debug  # Debug mode refuses a capture.
         self.dispatch_weights = None if case.mode in ("slabs-late", "slabs-split") else self.weights
         self.dispatch_options: DispatchOptions
         self.combine_options: CombineOptions = {}

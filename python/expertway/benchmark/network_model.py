@@ -86,10 +86,15 @@ def round_up(value: int, unit: int) -> int:
     return -(-value // unit) * unit
 
 
+def chance_of_any(some: int, experts: int, topk: int) -> float:
+    """That a token chooses at least one of `some` experts."""
+    return 1 - math.comb(experts - some, topk) / math.comb(experts, topk)
+
+
 def expected_slots(shape: Shape) -> float:
     """How many pairs of a rank's token and a site that it chose there are, on average."""
-    elsewhere = shape.experts - shape.experts // shape.ranks * shape.site_ranks
-    return shape.tokens * shape.sites * (1 - math.comb(elsewhere, shape.topk) / math.comb(shape.experts, shape.topk))
+    site_experts = shape.experts // shape.ranks * shape.site_ranks
+    return shape.tokens * shape.sites * chance_of_any(site_experts, shape.experts, shape.topk)
 
 
 def expected_traffic(shape: Shape, direction: Direction, slots: float | None = None) -> Traffic:

@@ -1,0 +1,1 @@
+"""The `expertway` command: doctor, bench and plan."""
