@@ -136,12 +136,12 @@ def test_only_the_real_deep_ep_counts(monkeypatch):
 
 
 def report_from_a_shared_gpu(name):
-    def attempts(**times):
-        return [{"samples": {key: [us] * 7 for key, us in times.items()}}] * 2
+    def attempts(graphed=True, **times):
+        return [{"samples": {key: [us] * 7 for key, us in times.items()}, "graphed": graphed}] * 2
 
     result = Result(PRESETS["kimi-k2"]._replace(name=name), CASE)
     result.record("expertway", attempts(dispatch_us=5, round_trip_us=10, eager_round_trip_us=20))
-    result.record("all_to_all", attempts(round_trip_us=100))
+    result.record("all_to_all", attempts(graphed=False, round_trip_us=100))
     result.record("deep_ep", attempts(round_trip_us=30))
     ranks = [inventory(rank, {"uuid": "one", "mps": True}) for rank in range(2)]
     wiring = [{"nodes": [0, 0], "sms": 32, "transport": None, "debug": False}] * 2

@@ -93,7 +93,9 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def _call_and_leave(pipe, function, rank, *arguments):
+def _call_and_leave(pipe, environment, function, rank, *arguments):
+    os.environ.clear()  # The fork server has that of the test which started it.
+    os.environ.update(environment)
     pipe.send(function(rank, *arguments))
     os._exit(0)  # A step may still be stuck.
 
@@ -108,7 +110,12 @@ def in_processes(ranks, function, *arguments):
             ours, theirs = context.Pipe()
             with theirs:
                 started.append(
-                    (context.Process(target=_call_and_leave, args=(theirs, function, rank, *arguments)), ours)
+                    (
+                        context.Process(
+                            target=_call_and_leave, args=(theirs, dict(os.environ), function, rank, *arguments)
+                        ),
+                        ours,
+                    )
                 )
                 started[-1][0].start()
         for _, pipe in started:

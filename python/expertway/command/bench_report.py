@@ -24,7 +24,8 @@ METHOD = (
     f"it is timed. Routing is uniform. Up to {workload.DECODE_TOKENS} tokens, sizes are static; above that, exact."
 )
 GRAPH_METHOD = (
-    "Calls with static sizes are replayed from a CUDA graph. All-to-all cannot be, so its ratio is to the eager time."
+    "Calls with static sizes are replayed from a CUDA graph. All-to-all cannot be, nor DeepEP's V1 normal kernels "
+    "beyond 8 ranks, so their ratios are to the eager time."
 )
 _STEADY_FACTOR = 2
 _TITLES = {"expertway": "Expertway", "all_to_all": "All-to-all", "deep_ep": "DeepEP"}
@@ -46,9 +47,9 @@ class Result:
         by_rank = {name: [each["samples"][name] for each in attempts] for name in attempts[0]["samples"]}
         slowest = {name: list(map(max, zip(*samples, strict=True))) for name, samples in by_rank.items()}
         self.times[library] = {name: median_of_slowest(samples) for name, samples in by_rank.items()}
-        self.times[library]["samples"] = slowest
+        self.times[library] |= {"graphed": attempts[0]["graphed"], "samples": slowest}
         if library != "expertway":
-            ours = self.times["expertway"]["eager_round_trip_us" if library == "all_to_all" else "round_trip_us"]
+            ours = self.times["expertway"]["round_trip_us" if attempts[0]["graphed"] else "eager_round_trip_us"]
             self.times[library]["ratio"] = self.times[library]["round_trip_us"] / ours
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from expertway.benchmark.all_to_all import AllToAllWorkload
 from expertway.benchmark.deep_ep_workloads import UnavailableError, counterpart, real_deep_ep
 from expertway.benchmark.exchange_workload import ExchangeWorkload, exchange_for
-from expertway.benchmark.workload import Case, Mode, WrongResultError
+from expertway.benchmark.workload import Case, Mode, Workload, WrongResultError
 from expertway.command.probes import Attempt, attempting, attempting_apart, wiring_of
 from expertway.launch import Rank
 
@@ -35,16 +35,20 @@ def _data_group(rank: Rank, shared_gpus: bool) -> Iterator[Any]:
     dist.destroy_process_group(group)
 
 
+def _measure(workload: Workload[Any], attempt: Attempt) -> None:
+    attempt["samples"], attempt["graphed"] = workload.measure(), workload.graphed
+
+
 def time_expertway(rank: Rank, case: Case, timeout: float) -> Attempt:
     with attempting_apart(rank, timeout) as (attempt, rank), exchange_for(rank, case, timeout=timeout) as exchange:
         attempt["wiring"] = wiring_of(exchange)
-        attempt["samples"] = ExchangeWorkload(rank, case, exchange).measure()
+        _measure(ExchangeWorkload(rank, case, exchange), attempt)
     return attempt
 
 
 def time_all_to_all(rank: Rank, case: Case, shared_gpus: bool) -> Attempt:
     with attempting(WrongResultError) as attempt, _data_group(rank, shared_gpus) as group:
-        attempt["samples"] = AllToAllWorkload(rank, case, group).measure()
+        _measure(AllToAllWorkload(rank, case, group), attempt)
     return attempt
 
 
@@ -60,6 +64,6 @@ def time_deep_ep(rank: Rank, case: Case, shared_gpus: bool) -> Attempt:
     deep_ep = real_deep_ep()
     with attempting(WrongResultError) as attempt, _data_group(rank, shared_gpus) as group:
         workload = counterpart(deep_ep, case.mode)(rank, case, deep_ep, group)
-        attempt["samples"] = workload.measure()
+        _measure(workload, attempt)
         workload.buffer.destroy()
     return attempt

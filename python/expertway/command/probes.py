@@ -45,6 +45,7 @@ class Attempt(TypedDict):
     """None if the exchange could not be created."""
     failure: Failure | None
     samples: dict[str, list[float]]
+    graphed: bool
 
 
 class Settings(NamedTuple):
@@ -72,7 +73,7 @@ def link_of(wiring: Wiring) -> str:
 
 @contextmanager
 def attempting(errors: type[Exception] | tuple[type[Exception], ...]) -> Iterator[Attempt]:
-    attempt: Attempt = {"wiring": None, "failure": None, "samples": {}}
+    attempt: Attempt = {"wiring": None, "failure": None, "samples": {}, "graphed": False}
     try:
         yield attempt
     except errors as error:
