@@ -250,10 +250,31 @@ def differentiate(rank, compiles):
     for layout in ["grouped"] if compiles else LAYOUTS:
         options = {"expert_map": expert_map, "layout": layout}
         case = ReplicatedCase(tokens=(9, 5), chosen_experts=LOGICAL, learned=("x", "weights"), dispatch=options)
-        layer = torch.compile(case.layer, backend="aot_eager", fullgraph=False) if compiles else case.layer
+        layer = torch.compile(case.layer, backend="aot_eager", fullgraph=True) if compiles else case.layer
         case.check(rank, exchange, layer)
 
 
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 def test_gradients_come_home_from_the_replicas(node_pool, compiles):
     node_pool.run(2, differentiate, compiles, deadline=200)
+
+
+def change_the_map_of_a_compiled_call(rank):
+    exchange, (x, ids, weights, expert_map) = shared_exchange(rank), inputs(rank, 20)
+
+    def dispatch(expert_map):
+        batch = exchange.dispatch(x, ids, weights, experts=SLOTS, max_tokens=20, expert_map=expert_map)
+        return batch.counts
+
+    torch.compiler.reset()
+    compiled = torch.compile(dispatch, backend="aot_eager", fullgraph=True)
+    before = compiled(expert_map)
+    expert_map.copy_(map_of(HELD.flip(0), 0))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        after = compiled(expert_map)
+    assert not torch.equal(before, after)
+    assert_same("the counts", after, dispatch(expert_map))
+
+
+def test_a_map_changes_without_recompiling(node_pool):
+    node_pool.run(1, change_the_map_of_a_compiled_call, deadline=200)

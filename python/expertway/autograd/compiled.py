@@ -100,6 +100,8 @@ def _can_trace_dispatch(exchange: "Exchange", x: Tensor, route: Any, options: Di
         return False
     if x.requires_grad and x.dtype not in ROW_TYPES:
         return False
+    if (expert_map := options.get("expert_map")) is not None and not isinstance(expert_map, Tensor):
+        return False
     if isinstance(route, TracedRouting):
         return True
     known_layout = options.get("layout") in (None, "grouped", "slabs", "compact")

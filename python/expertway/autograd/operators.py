@@ -24,6 +24,7 @@ DISPATCH_OPTIONS = (
     "zero",
     "foreign_weights",
     "sms",
+    "expert_map",
 )
 
 
@@ -48,7 +49,7 @@ def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
     "dispatch",
     "(Tensor x, Tensor? topk_ids, Tensor? replayed, Tensor? weights, int key, str? layout, SymInt? alignment,"
     " bool? exact, SymInt? experts, SymInt? max_tokens, SymInt? capacity, str? zero, bool? foreign_weights,"
-    " SymInt? sms) -> Tensor",
+    " SymInt? sms, Tensor? expert_map) -> Tensor",
 )
 def dispatch(
     x: Tensor, topk_ids: Tensor | None, replayed: Tensor | None, weights: Tensor | None, key: int, *settings: Any
