@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+from expertway import balance
 from expertway._native import (
     DEFAULT_WINDOW_BYTES,
     BadIdError,
@@ -45,6 +46,7 @@ __all__ = [
     "Routing",
     "Traffic",
     "Transport",
+    "balance",
     "built_with_cuda",
     "built_with_network",
     "nodes_of",

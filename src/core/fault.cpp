@@ -81,6 +81,12 @@ std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_vi
     case Problem::kBadId:
       return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}; with {} experts an id is from -1 to {}",
                                              fault.detail, fault.peer, fault.value, fault.limit, last_of(fault.limit))};
+    case Problem::kBadReplica:
+      return {ErrorCode::kBadId, fmt::format("expert_map[{}, {}] is {}; with {} experts an entry is from -1 to {}",
+                                             fault.detail, fault.peer, fault.value, fault.limit, last_of(fault.limit))};
+    case Problem::kNoReplica:
+      return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}, for which expert_map has no replica",
+                                             fault.detail, fault.peer, fault.value)};
     case Problem::kTooManyRows:
       return {ErrorCode::kOverflow,
               fmt::format("{} needs {} rows, but the capacity is {}",

@@ -49,6 +49,8 @@ enum class Problem : uint8_t {
   kCorrupt,  // `value` came from `peer` over the network, and is out of range.
   kInterrupted,
   kRelayedTimeout,  // Like `kTimeout`, for words that rank `value` passes on.
+  kBadReplica,      // `detail` is the row of `expert_map`, `peer` the column and `limit` the number of slots.
+  kNoReplica,       // Like `kBadId`, for an id whose row of `expert_map` is empty.
 };
 
 struct Fault {

@@ -52,11 +52,13 @@ class ReplicaChooser {
     for (; replicas < call_.width; ++replicas) {
       const int64_t entry = map[row + replicas];
       if (entry == -1) break;
-      if (!map.names_expert(entry)) return fail({Problem::kBadId, column, token, entry, map.placement.experts});
+      if (!map.names_expert(entry)) {
+        return fail({Problem::kBadReplica, replicas, static_cast<int>(id), entry, map.placement.experts});
+      }
     }
     if (replicas > 0) return map[row + replica_of(call_.rank, token, replicas)];
     // Only an exchange that carries on may leave an expert out.
-    return call_.crossing.carries_on() ? -1 : fail({Problem::kBadId, column, token, id, 0});
+    return call_.crossing.carries_on() ? -1 : fail({Problem::kNoReplica, column, token, id, 0});
   }
 
   EXPERTWAY_SHARED void store(int index, int64_t slot) const {

@@ -178,9 +178,9 @@ def spoil(rank, chosen, row, match, max_tokens):
 BAD_VALUES = {
     "a slot as an id": (7, [2, -1, -1], r"rank 1.*topk_ids\[11, 2\] is 7; with 7 experts", None),
     "a wide id": (-(1 << 40), [2, -1, -1], r"topk_ids\[11, 2\] is -1099511627776;", 12),
-    "a large entry": (2, [2, 11, -1], r"\] is 11; with 11 experts", 12),
-    "a negative entry": (2, [-2, 2, 2], r"\] is -2; with 11 experts", None),
-    "no replica": (2, [-1, 2, -1], r"topk_ids\[11, 2\] is 2\b", None),
+    "a large entry": (2, [2, 11, -1], r"expert_map\[2, 1\] is 11; with 11 experts", 12),
+    "a negative entry": (2, [-2, 2, 2], r"expert_map\[2, 0\] is -2; with 11 experts", None),
+    "no replica": (2, [-1, 2, -1], r"topk_ids\[11, 2\] is 2, for which expert_map has no replica", None),
 }
 
 

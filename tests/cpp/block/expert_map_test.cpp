@@ -87,7 +87,7 @@ TEST_P(ExpertMap, ASlotInPlaceOfALogicalExpertFailsEveryRank) {
 TEST_P(ExpertMap, ABadEntryThatAllThreadsFindFailsEveryRank) {
   run([](Sender& sender, int rank) {
     if (rank == 1) sender.map[2] = kSlots;
-    expect_error(ErrorCode::kBadId, "] is 4; with 4 experts", [&] { sender.dispatch(); });
+    expect_error(ErrorCode::kBadId, "expert_map[0, 2] is 4; with 4 experts", [&] { sender.dispatch(); });
   });
 }
 
