@@ -71,6 +71,8 @@ class Backend {
   [[nodiscard]] virtual bool busy() const = 0;
   /// Waits for the launches so far, and for `stream`.
   virtual void synchronize(Stream stream) = 0;
+  /// Waits for all work, graph replays on any stream too.
+  virtual void synchronize_device() = 0;
   /// From the window, once the launches so far have ended.
   virtual void read(void* to, const void* from, size_t bytes) = 0;
   /// To the window, while no launch is running.

@@ -74,7 +74,7 @@ void Engine::rejoin(const Group& group, Stream stream) {
     require_carrying_on("rejoin");
     require(in_flight_.empty() || has_ended(), "a call is in flight; receive it before rejoining");
     require(!backend_->capturing(stream), "an exchange cannot be rejoined during CUDA graph capture");
-    backend_->synchronize(stream);
+    backend_->synchronize_device();
   });
   connect(group);
 }

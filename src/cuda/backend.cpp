@@ -189,6 +189,11 @@ class CudaBackend final : public Backend {
     CudaDriver::check(cudaStreamSynchronize(native(eager_.stream)), "wait for a stream");
   }
 
+  void synchronize_device() override {
+    const OnDevice scope(device_);
+    CudaDriver::check(cudaDeviceSynchronize(), "wait for the GPU");
+  }
+
   void read(void* to, const void* from, size_t bytes) override {
     const OnDevice scope(device_);
     CudaDriver::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(eager_.stream)),
