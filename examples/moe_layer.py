@@ -159,6 +159,7 @@ def main() -> None:
         assert dist.group.WORLD is not None
         device = use_device(args.device, int(os.environ["LOCAL_RANK"]))
         run(Rank(dist.group.WORLD, dist.get_rank(), dist.get_world_size(), device), args)
+        time.sleep(0.1)  # Older versions of torch deadlock here if a gloo thread is still freeing its last tensors.
         dist.destroy_process_group()
     else:
         with LocalRanks(args.ranks, args.device) as local:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from expertway._native import InvalidArgumentError
@@ -27,7 +28,8 @@ def as_group(group: Any) -> Group:
 
     def all_gather(mine: bytes) -> list[bytes]:
         everyones = [b""] * group.size()
-        dist.all_gather_object(everyones, mine, group)
+        with torch.inference_mode(False):  # Older gloo groups cannot write to inference tensors.
+            dist.all_gather_object(everyones, mine, group)
         return everyones
 
     return Group(group.rank(), group.size(), all_gather)

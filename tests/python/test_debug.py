@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import expertway
 from support import cluster
-from support.compare import assert_same
+from support.compare import assert_same, bits
 from support.debugging import debug_exchange
 from support.graphs import capture
 from support.pool import DEADLINE, SMALLEST_WINDOW, new_exchange
@@ -76,7 +76,7 @@ def replay_other_types(rank):
         for dtype in (torch.bool, torch.int8, torch.float8_e5m2, torch.int64, torch.float64):
             x = (torch.arange(16 * 5).view(16, 5) % 3).to(dtype)
             rows = exchange.dispatch(x.to(rank.device), trial.batch).x
-            assert_same(f"rows of {dtype}", rows, x[trial.placed.token % 16], trial.placed.row)
+            assert_same(f"rows of {dtype}", rows, bits(x)[trial.placed.token % 16].view(dtype), trial.placed.row)
 
 
 def test_rows_of_any_type(node_pool):
