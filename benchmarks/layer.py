@@ -18,8 +18,8 @@ from torch import Tensor
 import expertway
 import expertway.nn
 from all_to_all_experts import all_to_all_experts
+from expertway.benchmark.timing import SAMPLES, median_of_slowest, sample_us
 from expertway.launch import LocalRanks, Rank
-from timing import SAMPLES, median_of_slowest, sample_us
 
 SHAPE = {"hidden": 1024, "width": 256, "experts": 16, "topk": 4}
 TOKENS_PER_SAMPLE = 512
