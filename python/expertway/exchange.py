@@ -1,5 +1,6 @@
 """The PyTorch interface. Arguments are checked, and outputs laid out, by the C++ library."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -15,6 +16,7 @@ from expertway.autograd import calls
 from expertway.autograd.handles import new_key
 from expertway.batch import Batch
 from expertway.debug import Checked, agree_on_debug
+from expertway.environment import mistyped_variables
 from expertway.group import as_group
 from expertway.options import CombineOptions, DispatchOptions
 
@@ -161,6 +163,8 @@ class Exchange:
         size: int | None = None,
         rank: int | None = None,
     ) -> None:
+        for sentence in mistyped_variables():
+            warnings.warn(sentence, stacklevel=2)
         self.device = _resolve(device)
         self.experts, self.topk, self.hidden, self.max_tokens = experts, topk, hidden, max_tokens
         self.autograd, self.carry_on = autograd, carry_on

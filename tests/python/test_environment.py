@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import expertway
 from expertway import environment
 from expertway.environment import BUILD_VARIABLES, RUN_VARIABLES, mistyped_variables
 
@@ -49,3 +50,9 @@ def test_real_names_and_those_of_other_programs_pass():
 def test_the_default_is_this_process(monkeypatch):
     monkeypatch.setenv("EXPERTWAY_NODES", "2")
     assert any("The nearest is EXPERTWAY_NODE." in sentence for sentence in mistyped_variables())
+
+
+def test_creating_an_exchange_warns(monkeypatch):
+    monkeypatch.setenv("EXPERTWAY_PROVDER", "tcp")
+    with pytest.warns(UserWarning, match="EXPERTWAY_PROVDER is set.*nearest is EXPERTWAY_PROVIDER"):
+        expertway.Exchange(device="cpu", window_bytes=1 << 18).close()
