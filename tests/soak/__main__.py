@@ -30,11 +30,11 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], type=str.lower, default="cpu")
     add("--seed", type=int, default=random.randrange(10**6), help="random by default")
-    add("--seconds", type=float, help="begin no session after this; 60 if no other limit is given")
-    add("--trips", type=int, help="begin no session after this many trips")
-    add("--faults", type=int, help="kill or stop a rank in each session, and end after this many")
+    add("--seconds", type=float, help="begin no episode after this; 60 if no other limit is given")
+    add("--trips", type=int, help="begin no episode after this many trips")
+    add("--faults", type=int, help="kill or stop a rank in each episode, and end after this many")
     add("--carry-on", action="store_true", help="the exchanges mask a failed rank, and there are no bursts")
-    add("--session", type=int, help="run only this one; with another limit, start from it")
+    add("--episode", type=int, help="run only this one; with another limit, start from it")
     add("--ranks", type=int, default=8, help="at most this many, from 2 to 8")
     add("--links", nargs="*", choices=LINKS, type=str.lower, default=_available_links(), help="none keeps to one node")
     add("--burst", type=int, default=20, help="quick trips in a row; more of them make more trips per second")
@@ -48,13 +48,13 @@ def _parse(arguments: list[str] | None) -> argparse.Namespace:
     if options.device == "cuda" and not (expertway.built_with_cuda() and torch.cuda.is_available()):
         parser.error("--device cuda needs a GPU, and a build with the kernels")
     if options.seconds is options.trips is options.faults is None:
-        options.seconds = 60 if options.session is None else 0
+        options.seconds = 60 if options.episode is None else 0
     return options
 
 
-def _command(recipe: Recipe, session: int) -> str:
+def _command(recipe: Recipe, episode: int) -> str:
     return (
-        f"python -m soak --device {recipe.device} --seed {recipe.seed} --session {session} --ranks {recipe.most_ranks} "
+        f"python -m soak --device {recipe.device} --seed {recipe.seed} --episode {episode} --ranks {recipe.most_ranks} "
         f"--burst {recipe.burst} --timeout {recipe.timeout:g}{' --faults 1' * recipe.faults}"
         f"{' --carry-on' * recipe.carry_on} " + " ".join(["--links", *recipe.links])
     )
@@ -73,8 +73,8 @@ def main(arguments: list[str] | None = None) -> int:
     status = 0
     with closing(Supervisor(recipe)) as soak:
         try:
-            for session in itertools.count(options.session or 0):
-                soak.run(session)
+            for episode in itertools.count(options.episode or 0):
+                soak.run(episode)
                 now = time.monotonic()
                 if (
                     now - began >= (math.inf if options.seconds is None else options.seconds)
@@ -86,7 +86,7 @@ def main(arguments: list[str] | None = None) -> int:
                     reported = now
                     print(f"After {now - began:.0f} s:", *str(soak).splitlines()[:2], flush=True)
         except SoakError as error:
-            print(f"FAILED: {error}\nTo repeat its trips, though not their timing: {_command(recipe, session)}")
+            print(f"FAILED: {error}\nTo repeat its trips, though not their timing: {_command(recipe, episode)}")
             status = 1
         except KeyboardInterrupt:
             status = 130

@@ -1,4 +1,4 @@
-"""Kills or stops one rank of a running session, and judges what the others made of it."""
+"""Kills or stops one rank of a running episode, and judges what the others made of it."""
 
 import os
 import random
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from soak.board import wait_until
-from soak.plan import Recipe, Session
+from soak.plan import Episode, Recipe
 
 # Beyond the timeouts: the drain of a closing exchange, and a busy machine.
 SLACK_SECONDS = 20.0
@@ -32,15 +32,15 @@ class Strike(NamedTuple):
     in_call: bool
 
 
-def plan_fault(recipe: Recipe, session: Session) -> Fault:
-    generator = random.Random(f"{session.name}/fault")
+def plan_fault(recipe: Recipe, episode: Episode) -> Fault:
+    generator = random.Random(f"{episode.name}/fault")
     # Under MPS, a process that dies with a kernel running can take the GPU's other processes along.
     moments = ["between steps"] + (["in a call"] * 6 + ["anywhere"] * 2) * (recipe.device == "cpu")
     moment = generator.choice(moments)
     return Fault(
         kind=generator.choice(("kill", "kill", "kill", "stop", "stop", "pause")),
-        victim=generator.randrange(session.ranks),
-        step=generator.randrange(len(session.steps) - 1),
+        victim=generator.randrange(episode.ranks),
+        step=generator.randrange(len(episode.steps) - 1),
         moment=moment,
         delay=generator.random() * (0.03 if moment == "anywhere" else 0.003),
         pause=generator.uniform(0.5, 1.2) * recipe.timeout,
@@ -94,7 +94,7 @@ class Verdicts:
         self.wrong_blames: list[str] = []
         self.slowest_error = self.slowest_close = 0.0
 
-    def judge(self, recipe: Recipe, session: Session, fault: Fault, strike: Strike, board: np.ndarray) -> None:
+    def judge(self, recipe: Recipe, episode: Episode, fault: Fault, strike: Strike, board: np.ndarray) -> None:
         wrong = []
         for rank, record in enumerate(board):
             error = record["error"].decode()
@@ -116,9 +116,9 @@ class Verdicts:
         self.kinds[fault.kind] += 1
         self.in_calls += strike.in_call
         self.misleading_faults += bool(wrong)
-        cluster, nodes = session.cluster, session.cluster.nodes(session.ranks)
-        where = f"nodes {nodes}, {cluster.mode}, {cluster.link}" if max(nodes) else f"one node of {session.ranks}"
-        self.wrong_blames += [f"{session.name}, {where}, {fault.kind} of rank {fault.victim}: {each}" for each in wrong]
+        cluster, nodes = episode.cluster, episode.cluster.nodes(episode.ranks)
+        where = f"nodes {nodes}, {cluster.mode}, {cluster.link}" if max(nodes) else f"one node of {episode.ranks}"
+        self.wrong_blames += [f"{episode.name}, {where}, {fault.kind} of rank {fault.victim}: {each}" for each in wrong]
 
     def __str__(self) -> str:
         return "\n".join(

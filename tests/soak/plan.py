@@ -1,4 +1,4 @@
-"""What a soak does. A session is the life of one exchange, and follows from the seed and its number alone."""
+"""What a soak does. An episode is the life of one exchange, and follows from the seed and its number alone."""
 
 import random
 from dataclasses import dataclass, replace
@@ -50,7 +50,7 @@ class Burst(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Session:
+class Episode:
     name: str
     ranks: int
     cluster: Cluster
@@ -63,7 +63,7 @@ class Session:
         return f"{self.ranks} ranks in {self.cluster}, with {self.config} and {self.variables}"
 
 
-def plan_session(recipe: Recipe, number: int) -> Session:
+def plan_episode(recipe: Recipe, number: int) -> Episode:
     name = f"{recipe.seed}/{number}"
     generator = random.Random(name)
     choose = generator.choice
@@ -88,7 +88,7 @@ def plan_session(recipe: Recipe, number: int) -> Session:
         _burst(generator, ranks, recipe.burst) if recipe.burst and generator.random() < 0.2 else _mix(generator, ranks)
         for _ in range(6 if recipe.faults else 16)
     ]
-    return Session(name, ranks, cluster, variables, config, delay_chances, steps)
+    return Episode(name, ranks, cluster, variables, config, delay_chances, steps)
 
 
 def _cluster(generator: random.Random, ranks: int, links: tuple[str, ...]) -> Cluster:

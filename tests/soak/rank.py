@@ -1,4 +1,4 @@
-"""One rank's part in a session."""
+"""One rank's part in an episode."""
 
 import gc
 import os
@@ -16,7 +16,7 @@ import torch.distributed as dist
 import expertway
 from expertway.launch import Rank
 from soak.board import open_board, wait_until
-from soak.plan import Burst, Mix, Session
+from soak.plan import Burst, Episode, Mix
 from support import reference
 from support.checks import check_batch
 from support.compare import assert_same
@@ -29,10 +29,10 @@ BALLAST_FLOATS = 1 << 25  # Larger than any GPU's cache.
 
 
 class _Player:
-    def __init__(self, rank: Rank, session: Session, record: np.void, exchange: expertway.Exchange) -> None:
+    def __init__(self, rank: Rank, episode: Episode, record: np.void, exchange: expertway.Exchange) -> None:
         self.rank, self.record, self.exchange = rank, record, exchange
-        self.delays = random.Random(f"{session.name}/{rank.rank}")
-        self.delay_chance = session.delay_chances[rank.rank]
+        self.delays = random.Random(f"{episode.name}/{rank.rank}")
+        self.delay_chance = episode.delay_chances[rank.rank]
         self.on_gpu = rank.device.type == "cuda"
         if self.on_gpu:
             self.side, self.ballast = torch.cuda.Stream(), torch.zeros(BALLAST_FLOATS, device=rank.device).add_(1)
@@ -132,12 +132,12 @@ def _held() -> set[str]:
     return held
 
 
-def _play_steps(rank: Rank, session: Session, record: np.void, faults: bool) -> None:
-    with expertway.Exchange(rank.group, device=rank.device, **session.config) as exchange:
-        player = _Player(rank, session, record, exchange)
+def _play_steps(rank: Rank, episode: Episode, record: np.void, faults: bool) -> None:
+    with expertway.Exchange(rank.group, device=rank.device, **episode.config) as exchange:
+        player = _Player(rank, episode, record, exchange)
         dist.barrier(rank.group)  # A rank may be killed only once no other needs the group.
         record["pid"] = os.getpid()
-        for number, step in enumerate(session.steps):
+        for number, step in enumerate(episode.steps):
             try:
                 player.play(step)
             except Exception as error:
@@ -149,12 +149,12 @@ def _play_steps(rank: Rank, session: Session, record: np.void, faults: bool) -> 
             record["masked"] = sum(1 << each for each in masked_ranks(exchange))
 
 
-def play_session(rank: Rank, session: Session, folder: Path, faults: bool) -> None:
+def play_episode(rank: Rank, episode: Episode, folder: Path, faults: bool) -> None:
     record = open_board(folder, rank.size)[rank.rank]
-    session.cluster.enter(rank.rank, rank.size)
-    os.environ.update(session.variables)
+    episode.cluster.enter(rank.rank, rank.size)
+    os.environ.update(episode.variables)
     before = _held()
-    _play_steps(rank, session, record, faults)
+    _play_steps(rank, episode, record, faults)
     gc.collect()  # A `Pending` in a traceback keeps its window.
 
     def left() -> set[str]:

@@ -1,4 +1,4 @@
-"""Runs sessions on processes of this machine, and counts what they complete."""
+"""Runs episodes on processes of this machine, and counts what they complete."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,10 +8,10 @@ from tempfile import TemporaryDirectory
 from expertway.launch import LocalRanks, RankError
 from soak.board import open_board
 from soak.faults import Fault, Strike, Verdicts, inflict, plan_fault, recovery_seconds
-from soak.plan import Recipe, Session, plan_session
-from soak.rank import play_session
+from soak.plan import Episode, Recipe, plan_episode
+from soak.rank import play_episode
 
-SESSION_SECONDS = 120.0
+EPISODE_SECONDS = 120.0
 
 
 class SoakError(Exception):
@@ -21,26 +21,26 @@ class SoakError(Exception):
 class Supervisor:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.sessions = self.trips = self.quick_trips = 0
+        self.episodes = self.trips = self.quick_trips = 0
         self.verdicts = Verdicts()
         self._ranks: LocalRanks | None = None
 
     def run(self, number: int) -> None:
-        session = plan_session(self.recipe, number)
-        fault = plan_fault(self.recipe, session) if self.recipe.faults else None
+        episode = plan_episode(self.recipe, number)
+        fault = plan_fault(self.recipe, episode) if self.recipe.faults else None
         try:
             with TemporaryDirectory(prefix="expertway-soak-") as folder:
-                self._run(session, fault, Path(folder))
+                self._run(episode, fault, Path(folder))
         except (AssertionError, RankError) as error:
-            raise SoakError(f"{error}\nThe session had {session}" + (f", and {fault}" if fault else "")) from None
-        self.sessions += 1
+            raise SoakError(f"{error}\nThe episode had {episode}" + (f", and {fault}" if fault else "")) from None
+        self.episodes += 1
 
-    def _run(self, session: Session, fault: Fault | None, folder: Path) -> None:
-        recipe, ranks, board = self.recipe, self._processes(session.ranks), open_board(folder, session.ranks)
-        deadline = SESSION_SECONDS + recovery_seconds(recipe) + 0.1 * recipe.burst
+    def _run(self, episode: Episode, fault: Fault | None, folder: Path) -> None:
+        recipe, ranks, board = self.recipe, self._processes(episode.ranks), open_board(folder, episode.ranks)
+        deadline = EPISODE_SECONDS + recovery_seconds(recipe) + 0.1 * recipe.burst
         with ThreadPoolExecutor(1) as thread:
-            arguments = (play_session, session, folder, recipe.faults)
-            running = thread.submit(ranks.run, *arguments, ranks=session.ranks, timeout=deadline)
+            arguments = (play_episode, episode, folder, recipe.faults)
+            running = thread.submit(ranks.run, *arguments, ranks=episode.ranks, timeout=deadline)
             strike = inflict(recipe, fault, board, running.done) if fault else None
             error = running.exception()
         self.trips += int(board["trips"].min())
@@ -48,7 +48,7 @@ class Supervisor:
         if error and not _is_only_the_kill(error, fault, strike):
             raise error
         if strike:
-            self.verdicts.judge(recipe, session, fault, strike, board)
+            self.verdicts.judge(recipe, episode, fault, strike, board)
             if fault.kind == "kill":
                 ranks.close()  # The victim may have answered just before it died.
         else:
@@ -68,7 +68,7 @@ class Supervisor:
 
     def __str__(self) -> str:
         trips = (
-            f"{self.trips + self.quick_trips} trips completed on {self.sessions} exchanges: "
+            f"{self.trips + self.quick_trips} trips completed on {self.episodes} exchanges: "
             f"{self.trips} compared with the reference, and {self.quick_trips} in bursts"
         )
         return f"{trips}\n{self.verdicts}" if self.recipe.faults else trips
