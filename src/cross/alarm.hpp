@@ -38,7 +38,7 @@ EXPERTWAY_SHARED void raise_alarm_everywhere(const Team& team, const Call& call,
                                          : suspect_relay(topology, call.rank, own));
   if (heard == net::kNotice) {
     memcpy(&failure, &board->incoming, sizeof(failure));
-  } else if (!alone) {
+  } else if (board != nullptr && !alone) {
     memcpy(&board->outgoing, &failure, sizeof(failure));
     // Publishes the notice. Partner: the proxy's load of `raised`.
     store_release(&board->raised, 1);

@@ -91,15 +91,16 @@ class CudaBackend final : public Backend {
 
   Capabilities capabilities(const Group& group) override {
     const OnDevice scope(device_);
-    const auto sharers = std::ranges::count_if(gather(group, properties_.uuid), [&](const cudaUUID_t& other) {
+    const auto same_gpu = [&](const cudaUUID_t& other) {
       return std::memcmp(&other, &properties_.uuid, sizeof(other)) == 0;
-    });
+    };
+    const int sharers = std::max(1, static_cast<int>(std::ranges::count_if(gather(group, properties_.uuid), same_gpu)));
     // A block fills an SM, and every sharer's blocks must be resident at once.
-    const int most = std::max(1, properties_.multiProcessorCount / static_cast<int>(sharers));
+    const int most = std::max(1, properties_.multiProcessorCount / sharers);
     return {.default_channels = std::min(most, 32),
             .max_channels = most,
             .scratch_bytes = scratch_limit(),
-            .round_bytes = (4 << 20) / static_cast<int>(sharers),
+            .round_bytes = (4 << 20) / sharers,
             .most_channel_round_bytes = 128 << 10,
             .streaming_pieces = cuda::kStreamingPieces,
             .decode_pieces = cuda::kDecodePieces};
