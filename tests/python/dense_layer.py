@@ -39,7 +39,7 @@ def check_moe(rank, layer, tokens, forward=None, seed=0, precision=torch.float32
 
     given = x[mine].to(rank.device, copy=True).requires_grad_()
     with nan_in_new_memory():
-        out = (forward or layer)(given)
+        out = (layer if forward is None else forward)(given)
         actual = torch.autograd.grad(out, [given, *layer.parameters()], upstream[mine].to(rank.device))
 
     state = {name: each.requires_grad_() for name, each in whole_state().items()}
