@@ -31,8 +31,7 @@ class ReplicaChooser {
     });
     if (team_.sync(ok_) || team_.thread() != 0 || heed_alarm(call_)) return;
     // The dispatch finds the alarm when it opens, and ends as after any earlier failure.
-    const Desk* desk = crossing().desk;
-    const bool crosses = desk != nullptr && (crossing().carries_on() || desk->port.board != nullptr);
+    const bool crosses = crossing().desk != nullptr;
     crosses ? raise_alarm_everywhere(*this, call_, team_.fault()) : raise_alarm(call_, team_.fault());
   }
 

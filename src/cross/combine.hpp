@@ -50,7 +50,7 @@ class CrossCombine : Combine<Team, CrossPlaces<Team>> {
     // A batch that fits is pushed before any of it is collected: a neighbour's send half may be waiting for the pushes.
     const int lag = share.whole ? rounds : kLead;
     const bool pushes = Base::pushes();
-    if (call_.runs(kSend) && weights_lead_all() && !send_weights({0, rounds})) return;
+    if (call_.runs(kSend) && weights_lead_all() && !send_weights(rounds)) return;
     if (pushes && call_.mails_weights() && !send_first_weights(lag)) return;
     EXPERTWAY_NO_UNROLL
     for (int step = 0; step < rounds + lag; ++step) {
@@ -75,16 +75,16 @@ class CrossCombine : Combine<Team, CrossPlaces<Team>> {
     return call_.mails_weights() && team_.crossing().carries_on() && weights_.flow(call_.rank).whole;
   }
 
-  EXPERTWAY_SHARED bool send_weights(Range rounds) {
+  EXPERTWAY_SHARED bool send_weights(int rounds) {
     EXPERTWAY_NO_UNROLL
-    for (int round = rounds.first; round < rounds.first + rounds.count; ++round) {
+    for (int round = 0; round < rounds; ++round) {
       if (!send_round_weights(round)) return false;
     }
     return true;
   }
 
   EXPERTWAY_SHARED bool send_first_weights(int rounds) {
-    if (!weights_lead_all() && !send_weights({0, rounds})) return false;
+    if (!weights_lead_all() && !send_weights(rounds)) return false;
     if (!check_everyone()) return false;
     offer_weights(0);
     return gateway_.meet(kWeightsMeeting);

@@ -38,7 +38,6 @@ class Links {
   [[nodiscard]] EXPERTWAY_SHARED std::byte* source_of(const net::Write& write) const {
     return mapped(write.peer) ? desk().regions[write.peer] + write.to : desk().regions[call_.rank] + write.from;
   }
-  [[nodiscard]] EXPERTWAY_SHARED bool mapped(int peer) const { return desk().regions[peer] != nullptr; }
 
   /// What it publishes must have been written by this thread, or before a barrier or an acquire that it has passed.
   EXPERTWAY_SHARED void post(const net::Write& write) {
@@ -81,6 +80,7 @@ class Links {
   };
 
   [[nodiscard]] EXPERTWAY_SHARED Desk& desk() const { return *team_.crossing().desk; }
+  [[nodiscard]] EXPERTWAY_SHARED bool mapped(int peer) const { return desk().regions[peer] != nullptr; }
   [[nodiscard]] EXPERTWAY_SHARED bool* gone_list() const { return team_.scratch(team_.crossing().gone); }
 
   /// They follow the owner's region.

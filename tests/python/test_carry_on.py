@@ -15,6 +15,7 @@ import torch.distributed as dist
 import expertway
 from expertway.launch import LocalRanks, RankError
 from support.cluster import ONE_NODE, Cluster, needs_network
+from support.graphs import capture
 from support.pool import DEADLINE, SMALLEST_WINDOW, new_exchange
 from support.random_trip import random_trip
 from support.survivor import Survivor, masked_ranks
@@ -226,19 +227,18 @@ def among(rank, folder, processes, place=None):
 
 def grow(rank, folder):
     """Ranks 2 and 0 begin, in that order. On a GPU, a graph captured then goes on working."""
+    trial, graph = Trial(rank, replace(STATIC, guarded=False)), None
     if rank.rank in (0, 2):
         exchange = carrying_on(among(rank, folder, [2, 0]), size=4, rank=rank.rank)
         assert [node >= 0 for node in exchange.nodes] == [True, False, True, False]
         old = survive(rank, exchange, STATIC, [1, 3])
-        trial, graph = Trial(rank, replace(STATIC, guarded=False)), None
         if rank.device.type == "cuda":
-            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-                trial.run(exchange)
+            graph = capture(lambda: trial.run(exchange))
         exchange.rejoin(rank.group)
         with pytest.raises(expertway.InvalidArgumentError, match="until that is rejoined"):
             old.combine(exchange)
     else:
-        exchange, trial, graph = carrying_on(rank), Trial(rank, replace(STATIC, guarded=False)), None
+        exchange = carrying_on(rank)
     with exchange:
         for seed in (1, 2, 3):
             trial.load(seed)

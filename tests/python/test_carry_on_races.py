@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from expertway.group import as_group
 from expertway.launch import LocalRanks
 from support.cluster import Cluster
 from support.pool import DEADLINE, new_exchange
@@ -118,9 +119,7 @@ class Breaking:
         self.gathers += 1
         if self.gathers == self._nth:
             raise ConnectionError("a process died")
-        everyones = [None] * self._rank.size
-        dist.all_gather_object(everyones, mine, self._rank.group)
-        return everyones
+        return as_group(self._rank.group).all_gather(mine)
 
 
 def break_off_rejoining(rank):

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from deep_ep import _sizes, _startup
 from deep_ep._arguments import refuse
-from deep_ep._domains import Domains
 from deep_ep._sizes import Config
 from deep_ep.buffers.base import Device
 from deep_ep.buffers.low_latency import LowLatencyMode
@@ -89,10 +88,8 @@ class Buffer(NormalMode, LowLatencyMode):
     def rejoin(self, group: Any = None) -> None:
         """An addition: unmasks every rank. All of `group` call it, except new processes, which create a `Buffer`."""
         group = self.group if group is None else group
-        self._streams.synchronize()
         self._shrinkable().rejoin(group)
         self.group = group
-        self._domains = Domains(self._exchange.nodes, self.rank)
 
     def _shrinkable(self) -> Exchange:
         if not self.enable_shrink:

@@ -1,5 +1,6 @@
 """Reads from a call's arguments what eager and compiled calls both need to know."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -38,7 +39,7 @@ def applied_weights(layout: str, row_weights: Tensor | None, late: Tensor | None
     return row_weights if layout != "compact" and (weighted is None or weighted) else None
 
 
-def biases(options: CombineOptions) -> tuple[Any, ...]:
+def biases(options: Mapping[str, object]) -> tuple[Any, ...]:
     bias = options.get("bias")
     if bias is None:
         return ()

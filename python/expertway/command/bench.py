@@ -9,7 +9,7 @@ from expertway.command.bench_report import BenchReport, Result
 from expertway.command.inventory import describe_hardware, gpu_sharers, gpu_topology, ranks_by_host, take_inventory
 from expertway.command.models import find_models
 from expertway.command.outcome import Exit, UsageError, printable, publish
-from expertway.command.probes import Attempt
+from expertway.command.probes import Attempt, wirings_in
 from expertway.command.ranks import LOST_RANK_ADVICE, Ranks
 from expertway.launch import RankError
 
@@ -49,7 +49,7 @@ class _Run:
         self._survey()
         for result in self.report.results:
             attempts = self._measure(result, "expertway", contenders.time_expertway, self.ranks.timeout)
-            self.report.wiring = [each["wiring"] for each in attempts if each["wiring"]] or self.report.wiring
+            self.report.wiring = wirings_in(attempts) or self.report.wiring
             if not result.times:
                 return
             result.case = replace(result.case, sms=self.report.wiring[0]["sms"])

@@ -9,7 +9,7 @@ from expertway.command.findings import Finding
 from expertway.command.inventory import Inventory, gpu_sharers, take_inventory
 from expertway.command.outcome import Exit, counted, paragraph, publish, table
 from expertway.command.pairs import Pair, check_pairs, describe_pairs, summarise_pair
-from expertway.command.probes import Attempt, Failure, Settings, Wiring
+from expertway.command.probes import Failure, Settings, Wiring
 from expertway.command.ranks import LOST_RANK_ADVICE, Ranks
 from expertway.launch import RankError
 
@@ -36,10 +36,6 @@ class Examination:
     pairs: list[Pair] = field(default_factory=list)
 
 
-def _wirings(attempts: list[Attempt]) -> list[Wiring]:
-    return [each["wiring"] for each in attempts if each["wiring"]]
-
-
 def _pair_sms(found: Examination) -> int:
     """A pair's exchange knows nothing of the other ranks that share its GPU or its cores."""
     if found.wiring:
@@ -63,7 +59,7 @@ def _examine(ranks: Ranks, args: Namespace, found: Examination) -> None:
 
         bar.set_description_str("Round trips")
         attempts = ranks.run(probes.try_round_trips, settings)
-        found.wiring = _wirings(attempts)
+        found.wiring = probes.wirings_in(attempts)
         found.checks += findings.check_mapping(found.ranks, attempts[0]["wiring"])
         found.checks += findings.check_round_trips(attempts)
         bar.update()
@@ -95,7 +91,7 @@ def _examine_network(ranks: Ranks, settings: Settings, found: Examination, known
         working = [name for name, state in found.providers.items() if state == "works"]
         wanted = found.ranks[0]["variables"].get("EXPERTWAY_PROVIDER", "").lower()
         chosen = [name for name in working if name in wanted] or working
-        wirings = _wirings(tried[chosen[0]]) if chosen else []
+        wirings = probes.wirings_in(tried[chosen[0]]) if chosen else []
     found.nics = [each["transport"] for each in wirings if each["transport"]]
     found.checks += findings.check_transport(found.ranks, wirings, in_use)
 

@@ -65,6 +65,10 @@ def wiring_of(exchange: expertway.Exchange) -> Wiring:
     }
 
 
+def wirings_in(attempts: list[Attempt]) -> list[Wiring]:
+    return [each["wiring"] for each in attempts if each["wiring"]]
+
+
 def link_of(wiring: Wiring) -> str:
     """The provider as EXPERTWAY_PROVIDER names it, or "mapped" within a node."""
     name: str = wiring["transport"]["provider"].split(";")[0] if wiring["transport"] else "mapped"

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from expertway import _native
+from expertway.autograd.arguments import biases
 from expertway.debug.checksums import bits
 from expertway.debug.choices import Choices
 from expertway.debug.findings import Call, first_of
@@ -42,8 +43,7 @@ class CombineCheck:
     ) -> None:
         self.call = call
         self._y, self._routing, self._weights, self._options = y, routing, weights, options
-        bias = options.get("bias")
-        self._biases = [each for each in (bias if isinstance(bias, list | tuple) else [bias]) if torch.is_tensor(each)]
+        self._biases = [each for each in biases(options) if torch.is_tensor(each)]
 
     def send(self, shadow: _native.Exchange) -> None:
         routing = self._routing
