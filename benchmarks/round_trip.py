@@ -74,7 +74,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--json", action="store_true", help="print one JSON object per case")
     args = parser.parse_args()
     if args.device == "cuda" and torch.cuda.device_count() == 0:
-        parser.error("PyTorch sees no GPU; use cpu_round_trip.py, or --device cpu")
+        parser.error("PyTorch sees no GPU; use beside_gloo.py, or --device cpu")
     given = {field.name: values for field in SHAPE_FIELDS if (values := getattr(args, field.name))}
     if not given:
         return args, list(dict.fromkeys(each.case for each in BASELINES))

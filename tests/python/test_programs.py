@@ -66,5 +66,5 @@ def test_the_round_trip_benchmark_checks_every_mode():
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=needs_network)])
 def test_the_cpu_benchmark_checks_both_sides(nodes):
     arguments = ["--json", *SMALL, "--tokens=700", f"--nodes={nodes}"]
-    row = json.loads(output_of(sys.executable, ROOT / "benchmarks/cpu_round_trip.py", *arguments))
+    row = json.loads(output_of(sys.executable, ROOT / "benchmarks/beside_gloo.py", *arguments))
     assert row["ratio"] == row["gloo_ms"] / row["expertway_ms"]

@@ -1,6 +1,6 @@
-"""Checks, then times, dispatch and weighted combine of BF16 rows on the CPU, beside a gloo baseline.
+"""Checks, then times, dispatch and weighted combine of BF16 rows, beside a gloo baseline.
 
-Each rank has one thread, sizes are exact and the experts are the identity. Both sides reuse their buffers, and their
+A CPU rank has one thread. Sizes are exact and the experts are the identity. Both sides reuse their buffers, and their
 samples alternate so that both meet the same machine load. Times are milliseconds: slowest rank, median.
 With --nodes, the ranks are divided among that many nodes, between which Expertway uses loopback tcp as gloo does.
 """
@@ -26,11 +26,13 @@ TOKENS_PER_SAMPLE = 2048
 def measure(rank: Rank, case: Case, nodes: int, carry_on: bool) -> dict[str, list[float]]:
     os.environ.update(EXPERTWAY_NODE=str(rank.rank * nodes // rank.size), EXPERTWAY_PROVIDER="tcp")
     x, ids, weights = make_inputs(rank, case)
-    weights = weights * torch.linspace(1, 2, case.tokens)[:, None]  # Sums other than 1, for the check to see.
+    weights = (
+        weights * torch.linspace(1, 2, case.tokens, device=rank.device)[:, None]
+    )  # Sums other than 1, for the check to see.
     baseline = AllToAll(rank, case)
     rows, out = x.new_empty(rank.size * case.topk * case.tokens, case.hidden), torch.empty_like(x)
     with expertway.Exchange(
-        rank.group, experts=case.experts, device="cpu", sms=case.sms, carry_on=carry_on
+        rank.group, experts=case.experts, device=rank.device, sms=case.sms, carry_on=carry_on
     ) as exchange:
 
         def round_trip() -> Tensor:
@@ -57,6 +59,7 @@ def main() -> None:
     defaults = {"ranks": 2, "hidden": Case.hidden, "experts": Case.experts, "topk": Case.topk}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"default: {default}")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     parser.add_argument("--nodes", type=int, default=1, help="default: 1")
     parser.add_argument("--carry-on", action="store_true", help="time an exchange that can mask failed ranks")
     parser.add_argument("--json", action="store_true", help="print one JSON object per case")
@@ -67,9 +70,10 @@ def main() -> None:
             parser.error(f"--{name} is {value}; expected at least 1")
     if args.experts % args.ranks:
         parser.error(f"the baseline needs --experts ({args.experts}) to be a multiple of --ranks ({args.ranks})")
-    with LocalRanks(args.ranks) as ranks:
+    sms = 1 if args.device == "cpu" else Case.sms
+    with LocalRanks(args.ranks, args.device) as ranks:
         for tokens in args.tokens:
-            samples = ranks.run(measure, Case("grouped", sms=1, tokens=tokens, **shape), args.nodes, args.carry_on)
+            samples = ranks.run(measure, Case("grouped", sms=sms, tokens=tokens, **shape), args.nodes, args.carry_on)
             times = {name: round(median_of_slowest([each[name] for each in samples]), 3) for name in samples[0]}
             ours, theirs, chunked = times.values()
             if args.json:
