@@ -11,7 +11,7 @@ struct Transport {
   std::string provider;           ///< libfabric's name for it, such as "tcp" or "verbs;ofi_rxm".
   std::vector<std::string> nics;  ///< The devices or interfaces in use.
   std::string reason;             ///< Why those were chosen.
-  bool staged = false;            ///< GPU memory is reached through pinned host memory.
+  bool staged = false;            ///< The NICs see only a buffer in host memory, which the kernels reach too.
 };
 
 /// What this rank has sent to one peer over the network.

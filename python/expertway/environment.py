@@ -7,7 +7,6 @@ from collections.abc import Mapping
 PREFIX = "EXPERTWAY_"
 RUN_VARIABLES = (
     "EXPERTWAY_DEBUG",
-    "EXPERTWAY_GPU_NETWORK",
     "EXPERTWAY_LIBFABRIC",
     "EXPERTWAY_MODE",
     "EXPERTWAY_NICS",

@@ -59,9 +59,6 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
     check_config(config_);
     settle_rank(group, config_);
     config_.mode = choose_mode(config_);
-    require(!config_.carry_on || may_cross(config_.device),
-            "carry_on uses the kernels that cross nodes. Those have never run on a GPU, so GPU tensors need "
-            "EXPERTWAY_GPU_NETWORK=1");
     backend_ = make_backend(config_);
   });
   if (config_.device != kCpu) config_.window_bytes = round_up(config_.window_bytes, kGpuPageBytes);

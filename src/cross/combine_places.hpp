@@ -42,7 +42,8 @@ class CrossPlaces {
     const int64_t position =
         int64_t{peer(home).guest * ring + (token & (ring - 1))} * geometry.channels.value + team_.channel();
     const int seat = team_.topology().relays ? peer(owner).seat : 0;
-    return Gateway(team_, channel_, call_).lane(home) + crossing.stand_ins +
+    const Gateway gateway(team_, channel_, call_);
+    return gateway.region(home) + gateway.lane_offset() + crossing.stand_ins +
            (position * crossing.stand_in_slots + (crossing.stand_in_per_rank ? seat : column)) * geometry.slot_bytes;
   }
 

@@ -56,6 +56,7 @@ struct Desk {
   Topology topology;
   net::Port port;
   std::byte* regions[kMaxRanks];  // Null unless it is mapped.
+  std::byte* exposed;             // `Proxy::exposed`.
   uint8_t in_proxy[kMaxRanks];    // Each rank's number in the group that connected the proxy.
   uint64_t masked[kMaxRanks];
   uint64_t beat;  // Of the last pulse.

@@ -106,7 +106,8 @@ class Gateway {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED const Manifest& manifest(int guest) const {
-    return *reinterpret_cast<const Manifest*>(lane(call_.rank) + manifest_offset(guest));
+    const int home = topology().links[kHomeward][guest].rank;
+    return *reinterpret_cast<const Manifest*>(links_.landing(home) + lane_offset() + manifest_offset(guest));
   }
 
   /// Calls `visit(rank)` for each rank of this one's site.
@@ -153,9 +154,9 @@ class Gateway {
   [[nodiscard]] EXPERTWAY_SHARED Counters counters() const { return {lane_number() * Counters::kPerLane}; }
   /// In the region.
   [[nodiscard]] EXPERTWAY_SHARED int64_t lane_offset() const { return lane_number() * team_.crossing().lane_bytes; }
-  /// Of the region that holds `home`'s tokens on this node.
-  [[nodiscard]] EXPERTWAY_SHARED std::byte* lane(int home) const {
-    return team_.crossing().desk->regions[topology().peers[home].relay] + lane_offset();
+  /// The one that holds `home`'s tokens on this node.
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* region(int home) const {
+    return team_.crossing().desk->regions[topology().peers[home].relay];
   }
 
  private:

@@ -36,8 +36,14 @@ class Links {
 
   /// Where to put bytes that `write` is to take to the peer: straight there if that is mapped.
   [[nodiscard]] EXPERTWAY_SHARED std::byte* source_of(const net::Write& write) const {
-    return mapped(write.peer) ? desk().regions[write.peer] + write.to : desk().regions[call_.rank] + write.from;
+    return mapped(write.peer) ? desk().regions[write.peer] + write.to : desk().exposed + write.from;
   }
+
+  /// Where the peer's writes land.
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* landing(int peer) const {
+    return mapped(peer) ? desk().regions[call_.rank] : desk().exposed;
+  }
+  [[nodiscard]] EXPERTWAY_SHARED bool staged() const { return desk().exposed != desk().regions[call_.rank]; }
 
   /// What it publishes must have been written by this thread, or before a barrier or an acquire that it has passed.
   EXPERTWAY_SHARED void post(const net::Write& write) {

@@ -108,6 +108,7 @@ Network::Connection Network::connect(const Group& group, const Members& members,
   std::shared_ptr<net::Gpu> gpu;
   together(group, [&] { gpu = backend.prepare_crossing(); });
   std::unique_ptr<net::Proxy> proxy = start_proxy(group, members, *desk, std::move(gpu));
+  desk->exposed = proxy ? proxy->exposed() : desk->regions[rank_];
   return {members.ranks, windows.mapping, std::move(proxy), std::move(desk)};
 }
 

@@ -29,11 +29,14 @@ class Parcels {
   /// `starts` is the running sum of the ranks' tokens. It is read only for other homes' parcels.
   EXPERTWAY_SHARED Parcels(Team& team, Channel<Team>& channel, const RoutedCall& call, Direction direction,
                            const int32_t* starts)
-      : team_(team), call_(call), gateway_(team, channel, call), direction_(direction), starts_(starts) {}
+      : team_(team),
+        channel_(channel),
+        call_(call),
+        gateway_(team, channel, call),
+        direction_(direction),
+        starts_(starts) {}
 
-  [[nodiscard]] EXPERTWAY_SHARED Flow flow(int home) const {
-    return Flow::of(call_.geometry, home == call_.rank ? call_.tokens : starts_[home + 1] - starts_[home]);
-  }
+  [[nodiscard]] EXPERTWAY_SHARED Flow flow(int home) const { return Flow::of(call_.geometry, batch_of(home)); }
 
   // Sending: `await_room`, a `sync`, filling, a `sync`, and `send`.
 
@@ -88,6 +91,7 @@ class Parcels {
       links().await(from.rank, counters().parcels(direction_, flow.place(round)),
                     flow.whole ? 1 : round / kRingRounds + 1, phase);
     });
+    if (site_reads() && links().staged() && channel_.sync()) bring_in(round);
   }
 
   /// `peer` is the token's home if the parcel goes outward, and otherwise any rank of the site that it comes from.
@@ -129,6 +133,37 @@ class Parcels {
     return team_.crossing().desk->tallies[direction_][link][place];
   }
 
+  [[nodiscard]] EXPERTWAY_SHARED int batch_of(int home) const {
+    return home == call_.rank ? call_.tokens : starts_[home + 1] - starts_[home];
+  }
+
+  /// Whether other ranks read the parcels that this one gets. If not, it reads them where they land.
+  [[nodiscard]] EXPERTWAY_SHARED bool site_reads() const { return direction_ == kOutward && team_.topology().relays; }
+
+  /// Copies this channel's tokens from host memory, which only this rank can reach, to the same places in its region.
+  EXPERTWAY_SHARED void bring_in(int round) const {
+    const Geometry& geometry = call_.geometry;
+    const int piece_bytes = call_.cuts[0].piece_bytes;
+    const int pieces = larger(divide_up(layout().slot_bytes, piece_bytes), 1);
+    const int tokens = team_.topology().link_count[kHomeward] << geometry.chunk_log2;
+    Dealer(team_.warp(), Team::kWarps).deal(tokens * pieces, [&](int item) {
+      const int piece = item % pieces;
+      const int home = home_of(kHomeward, item / pieces >> geometry.chunk_log2);
+      const int token = (round << geometry.chunk_log2) + (item / pieces & (geometry.chunk() - 1));
+      if (token >= geometry.slice(batch_of(home), team_.channel()).count) return;
+      std::byte* from = links().landing(home) + inbox_offset(home, token);
+      std::byte* to = inbox(home, token);
+      if (piece == 0) {
+        each_lane(team_, layout().entry_words, [&](int word) { entry(to, token)[word] = entry(from, token)[word]; });
+      }
+      const int64_t number = *entry(from, token);
+      if (number >= layout().slots) return;
+      team_.copy(
+          Copy::kToSlot, slot(from, number), Range{0, layout().slot_bytes}.part(piece * piece_bytes, piece_bytes), 1,
+          [&](int) { return slot(to, number); }, [] {});
+    });
+  }
+
   /// Whose tokens a link carries, either way.
   [[nodiscard]] EXPERTWAY_SHARED int home_of(Direction list, int link) const {
     return list == kOutward ? call_.rank : team_.topology().links[kHomeward][link].rank;
@@ -160,11 +195,14 @@ class Parcels {
   [[nodiscard]] EXPERTWAY_SHARED std::byte* outbox(int link, int token) const {
     return links().source_of(write_of(link, place(outgoing_home(link), token)));
   }
-  [[nodiscard]] EXPERTWAY_SHARED std::byte* inbox(int peer, int token) const {
+  [[nodiscard]] EXPERTWAY_SHARED int64_t inbox_offset(int peer, int token) const {
     const Topology::Peer from = team_.topology().peers[peer];
-    const int home = direction_ == kOutward ? peer : call_.rank;
-    return gateway_.lane(home) + layout().inboxes +
-           offset(direction_ == kOutward ? from.guest : from.site, place(home, token));
+    const bool outward = direction_ == kOutward;
+    return gateway_.lane_offset() + layout().inboxes +
+           offset(outward ? from.guest : from.site, place(outward ? peer : call_.rank, token));
+  }
+  [[nodiscard]] EXPERTWAY_SHARED std::byte* inbox(int peer, int token) const {
+    return (site_reads() ? gateway_.region(peer) : links().landing(peer)) + inbox_offset(peer, token);
   }
   [[nodiscard]] EXPERTWAY_SHARED uint32_t* entry(std::byte* parcel, int token) const {
     const int index = (team_.channel() << call_.geometry.chunk_log2) + (token & (call_.geometry.chunk() - 1));
@@ -175,6 +213,7 @@ class Parcels {
   }
 
   Team& team_;
+  Channel<Team>& channel_;
   const RoutedCall& call_;
   Gateway<Team> gateway_;
   Direction direction_;

@@ -1,8 +1,6 @@
 #include "cuda/proxy_access.hpp"
 
 #include <cstring>
-#include <deque>
-#include <vector>
 
 #include "core/portable.hpp"
 #include "cuda/on_device.hpp"
@@ -18,57 +16,6 @@ constexpr bool kTwoPaths = true;
 #else
 constexpr bool kTwoPaths = false;
 #endif
-
-class CudaCopier final : public net::Copier {
- public:
-  explicit CudaCopier(Device device) {
-    CudaDriver::check(cudaSetDevice(device), "use the GPU from the proxy");
-    // Otherwise this thread's calls would break a graph that another thread is capturing.
-    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    CudaDriver::check(cudaThreadExchangeStreamCaptureMode(&mode), "let the proxy run during a capture");
-    cudaStream_t stream = nullptr;
-    CudaDriver::check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create the proxy's stream");
-    // The mirror may be freed once this is gone, so its copies must have ended.
-    stream_ = {stream, [](cudaStream_t ending) {
-                 cudaStreamSynchronize(ending);
-                 cudaStreamDestroy(ending);
-               }};
-  }
-
-  void start(void* to, const void* from, size_t bytes) override {
-    if (spare_.empty()) {
-      cudaEvent_t event = nullptr;
-      CudaDriver::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
-      spare_.emplace_back(event, cudaEventDestroy);
-    }
-    CudaDriver::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_.get()), "copy for the network");
-    CudaDriver::check(cudaEventRecord(spare_.back().get(), stream_.get()), "mark a copy");
-    running_.push_back(std::move(spare_.back()));
-    spare_.pop_back();
-  }
-
-  uint64_t ended() override {
-    for (; !running_.empty(); running_.pop_front(), ++ended_) {
-      const cudaError_t status = cudaEventQuery(running_.front().get());
-      if (status == cudaErrorNotReady) break;
-      CudaDriver::check(status, "copy for the network");
-      spare_.push_back(std::move(running_.front()));
-    }
-    return ended_;
-  }
-
-  void flush() override {
-    CudaDriver::check(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
-                                                         cudaFlushGPUDirectRDMAWritesToAllDevices),
-                      "flush the NIC's writes");
-  }
-
- private:
-  std::shared_ptr<CUstream_st> stream_;
-  std::deque<std::shared_ptr<CUevent_st>> running_;
-  std::vector<std::shared_ptr<CUevent_st>> spare_;
-  uint64_t ended_ = 0;
-};
 
 class CudaGpu final : public net::Gpu {
  public:
@@ -112,8 +59,14 @@ class CudaGpu final : public net::Gpu {
     return result == CUDA_SUCCESS ? std::optional(descriptor) : std::nullopt;
   }
 
-  [[nodiscard]] std::unique_ptr<net::Copier> make_copier() const override {
-    return std::make_unique<CudaCopier>(device_);
+  void flush() const override {
+    CudaDriver::check(cudaSetDevice(device_), "use the GPU from the proxy");
+    // Otherwise this thread's calls would break a graph that another thread is capturing.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    CudaDriver::check(cudaThreadExchangeStreamCaptureMode(&mode), "let the proxy run during a capture");
+    CudaDriver::check(cudaDeviceFlushGPUDirectRDMAWrites(cudaFlushGPUDirectRDMAWritesTargetCurrentDevice,
+                                                         cudaFlushGPUDirectRDMAWritesToAllDevices),
+                      "flush the NIC's writes");
   }
 
  private:

@@ -99,7 +99,7 @@ void allocate(Allocation& allocation, const CUmemAllocationProp& properties, siz
   }
   CudaDriver::check(result, properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_FABRIC
                                 ? "allocate a window for ranks on other hosts, which need multi-node NVLink and an "
-                                  "IMEX channel, or else EXPERTWAY_GPU_NETWORK=1"
+                                  "IMEX channel, or else a value of EXPERTWAY_NODE for each host"
                                 : "allocate the window");
 }
 

@@ -60,18 +60,9 @@ std::vector<Place> gather_places(const Group& group) {
   return gather(group, mine);
 }
 
-bool may_cross(Device device) {
-  const auto variable = Variable::read("EXPERTWAY_GPU_NETWORK");
-  return device == kCpu || (variable && variable->flag());
-}
-
 std::vector<int> find_nodes(const Group& group, Device device) {
   const std::vector<Place> places = gather_places(group);
-  bool allowed = true;
-  together(group, [&] { allowed = may_cross(device); });
   std::vector<int> nodes(group.size);
-  // Mapping the windows then says why ranks are apart, unless NVLink joins them after all.
-  if (std::ranges::min(gather<int>(group, allowed ? 1 : 0)) == 0) return nodes;
   int count = 0;
   for (int rank = 0; rank < group.size; ++rank) {
     const Place& place = places[rank];
@@ -114,7 +105,7 @@ void require_one_node(const std::vector<Place>& places, bool fabric) {
 void raise_unreachable(int rank, int peer, std::string_view reason) {
   raise(ErrorCode::kSystem,
         "ranks {} and {} cannot map each other's memory: {}. Ranks with different values of EXPERTWAY_NODE use the "
-        "network instead. That has never run on a GPU, so GPU tensors also need EXPERTWAY_GPU_NETWORK=1",
+        "network instead",
         rank, peer, reason);
 }
 

@@ -31,9 +31,6 @@ struct Place {
 /// Collective.
 std::vector<Place> gather_places(const Group& group);
 
-/// Whether the device may use the kernels that cross nodes.
-bool may_cross(Device device);
-
 /// Collective. Each rank's node, numbered from zero in the order of their first ranks.
 std::vector<int> find_nodes(const Group& group, Device device);
 

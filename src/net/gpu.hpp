@@ -25,24 +25,6 @@ enum class Visibility : uint8_t {
   kNever,  // The NIC must not touch the GPU's memory: the bytes go through pinned host memory.
 };
 
-/// One thread's copies between the region and pinned host memory. They run in order, and use no SM.
-/// Destruction waits for those that have not ended.
-class Copier {
- public:
-  Copier() = default;
-  Copier(const Copier&) = delete;
-  Copier(Copier&&) = delete;
-  Copier& operator=(const Copier&) = delete;
-  Copier& operator=(Copier&&) = delete;
-  virtual ~Copier() = default;
-
-  virtual void start(void* to, const void* from, size_t bytes) = 0;
-  /// How many of the copies have ended, with their bytes visible to the host and to every GPU. It does not wait.
-  virtual uint64_t ended() = 0;
-  /// Makes the NIC writes that have arrived visible. It blocks.
-  virtual void flush() = 0;
-};
-
 class Gpu {
  public:
   Gpu() = default;
@@ -59,8 +41,8 @@ class Gpu {
   [[nodiscard]] virtual std::shared_ptr<void> pin(size_t bytes) const = 0;
   /// A dma-buf descriptor of page-aligned memory, which the caller closes. None if the driver cannot make one.
   [[nodiscard]] virtual std::optional<int> export_dmabuf(void* data, size_t bytes) const = 0;
-  /// By the thread that will use it.
-  [[nodiscard]] virtual std::unique_ptr<Copier> make_copier() const = 0;
+  /// Makes the NIC writes that have arrived visible. It blocks, and is for the proxy's threads.
+  virtual void flush() const = 0;
 };
 
 }  // namespace expertway::net

@@ -4,6 +4,7 @@
 
 #include "core/require.hpp"
 #include "memory/system.hpp"
+#include "memory/windows.hpp"
 
 namespace expertway::net {
 namespace {
@@ -34,7 +35,14 @@ Hub::Hub(const Group& group, ProxyConfig given)
   board_ = config.gpu ? std::static_pointer_cast<Board>(config.gpu->pin(sizeof(Board))) : std::make_shared<Board>();
 }
 
-void Hub::stage() { mirror_ = config.gpu->pin(config.region_bytes); }
+void Hub::stage() {
+  if (config.gpu) {
+    mirror_ = config.gpu->pin(config.region_bytes);
+    return;
+  }
+  const Windows own = map_host_windows({}, config.region_bytes);
+  mirror_ = {own.mapping, own.base};
+}
 
 void Hub::hear(const Notice& notice) {
   const std::scoped_lock lock(mutex_);

@@ -23,7 +23,7 @@ class Hub {
   /// Throws if `given` is inconsistent.
   Hub(const Group& group, ProxyConfig given);
 
-  /// From now on the NICs see a pinned copy of the region.
+  /// From now on the NICs see a mirror in host memory, in place of the region.
   void stage();
   [[nodiscard]] bool staged() const { return mirror_ != nullptr; }
   /// What the NICs read and write.

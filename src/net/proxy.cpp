@@ -88,7 +88,7 @@ class FabricProxy final : public Proxy {
       const ProviderNeeds needs = needs_of(places, group.rank, config.gpu.get(), settings);
       provider_ = find_provider(settings, needs);
       short_of_cores_ = !config.gpu && usable_cores() < needs.user.host_ranks * (1 + settings.threads);
-      endpoints = open_endpoints(settings.threads);
+      endpoints = open_endpoints(settings);
       for (size_t nic = 0; nic < provider_.nics.size(); ++nic) {
         for (const Endpoints& of_thread : endpoints) cards.push_back(of_thread[nic]->card());
       }
@@ -127,6 +127,7 @@ class FabricProxy final : public Proxy {
   }
 
   [[nodiscard]] Board* board() const override { return &hub_->board(); }
+  [[nodiscard]] std::byte* exposed() const override { return hub_->exposed(); }
 
   void wake() override {
     for (const auto& worker : workers_) worker->wake();
@@ -157,10 +158,10 @@ class FabricProxy final : public Proxy {
   }
 
  private:
-  std::vector<Endpoints> open_endpoints(int threads) {
+  std::vector<Endpoints> open_endpoints(const Settings& settings) {
     const auto open_all = [&](const Gpu* gpu) {
       const std::span region(hub_->exposed(), hub_->config.region_bytes);
-      std::vector<Endpoints> all(threads);
+      std::vector<Endpoints> all(settings.threads);
       for (Endpoints& endpoints : all) {
         for (const Info& nic : provider_.nics)
           endpoints.push_back(std::make_unique<Endpoint>(provider_, nic, region, gpu));
@@ -175,7 +176,7 @@ class FabricProxy final : public Proxy {
         provider_.reason += fmt::format(" Staged, since {}.", error.what());
       }
     }
-    if (hub_->config.gpu) hub_->stage();
+    if (hub_->config.gpu || settings.staged) hub_->stage();
     return open_all(nullptr);
   }
 

@@ -38,6 +38,10 @@ class Proxy {
   virtual ~Proxy() = default;
 
   [[nodiscard]] virtual Board* board() const = 0;
+  /// What the offsets of this rank's commands and signals refer to: the region or, if staged, a mirror in host memory.
+  /// The kernels must then move the bytes. The proxy cannot: its CUDA calls would wait behind the caller's, and those
+  /// can be waiting for a kernel that waits for the proxy.
+  [[nodiscard]] virtual std::byte* exposed() const = 0;
 
   /// Says that there is, or soon will be, something on the board. Without it a sleeping proxy looks within 1 ms.
   virtual void wake() = 0;

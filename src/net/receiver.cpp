@@ -41,24 +41,20 @@ void Receiver::accept_signal(uint32_t sender, const Signal& signal) {
     raise_counter(counter, signal.amount);
     return;
   }
-  const uint64_t copies = staging_.copy_in(signal.to, signal.bytes);
   if (signal.pieces > 1) {
     const std::pair command(sender, signal.command);
     if (++pieces_seen_[command] < signal.pieces) return;
     pieces_seen_.erase(command);
   }
-  arrivals_.push_back({counter, signal.amount, copies});
+  arrivals_.push_back({counter, signal.amount});
 }
 
 bool Receiver::raise_counters() {
   if (arrivals_.empty()) return false;
-  staging_.flush();
-  const uint64_t ended = staging_.ended();
-  const size_t before = arrivals_.size();
-  for (; !arrivals_.empty() && arrivals_.front().copies <= ended; arrivals_.pop_front()) {
-    raise_counter(arrivals_.front().counter, arrivals_.front().amount);
-  }
-  return arrivals_.size() < before;
+  if (flushes_) hub_.config.gpu->flush();
+  for (const Arrival& arrival : arrivals_) raise_counter(arrival.counter, arrival.amount);
+  arrivals_.clear();
+  return true;
 }
 
 }  // namespace expertway::net

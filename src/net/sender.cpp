@@ -21,10 +21,9 @@ uint64_t request_of(uint64_t transfer, bool write) { return transfer << 1U | sta
 
 }  // namespace
 
-Sender::Sender(Hub& hub, const Provider& provider, const std::vector<Route>& routes, Staging& staging)
+Sender::Sender(Hub& hub, const Provider& provider, const std::vector<Route>& routes)
     : hub_(hub),
       provider_(provider),
-      staging_(staging),
       peers_(routes.size()),
       // Stuck peers hold on to their shares, and it takes this many to fill an endpoint.
       shares_(std::clamp(static_cast<int>(hub.peers.count()), 1, 8)) {
@@ -71,7 +70,6 @@ void Sender::add(const Write& write) {
                                .counter = static_cast<uint16_t>(write.counter),
                                .amount = static_cast<uint16_t>(write.amount)};
     transfer.from = write.from + first;
-    transfer.copies = staging_.copy_out(transfer.from, bytes);
     transfer.vital = transfer.to_write = bytes > 0;
     transfer.counted = piece == 0;
     start(transfer);
@@ -107,12 +105,8 @@ void Sender::start(const Transfer& transfer) {
   if (transfer.vital && peer.vital++ == 0) peer.waiting_since = now_;
   const uint64_t id = next_id_++;
   transfers_.emplace_hint(transfers_.end(), id, transfer);
-  if (transfer.copies > 0) {
-    copying_.push_back(id);
-  } else {
-    transfer.lane->ready.push_back(id);
-    activate(*transfer.lane);
-  }
+  transfer.lane->ready.push_back(id);
+  activate(*transfer.lane);
 }
 
 void Sender::activate(Lane& lane) {
@@ -120,13 +114,6 @@ void Sender::activate(Lane& lane) {
 }
 
 bool Sender::advance() {
-  for (const uint64_t ended = staging_.ended(); !copying_.empty(); copying_.pop_front()) {
-    const auto found = transfers_.find(copying_.front());
-    if (found == transfers_.end()) continue;
-    if (found->second.copies > ended) break;
-    found->second.lane->ready.push_back(found->first);
-    activate(*found->second.lane);
-  }
   bool posted = false;
   for (Lane* lane : active_) posted |= post_from(*lane);
   for (Lane* lane : active_) lane->active = !lane->ready.empty();

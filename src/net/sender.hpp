@@ -10,7 +10,6 @@
 
 #include "net/endpoint.hpp"
 #include "net/hub.hpp"
-#include "net/staging.hpp"
 
 namespace expertway::net {
 
@@ -28,7 +27,7 @@ struct Route {
 class Sender {
  public:
   /// `routes` has an entry per rank.
-  Sender(Hub& hub, const Provider& provider, const std::vector<Route>& routes, Staging& staging);
+  Sender(Hub& hub, const Provider& provider, const std::vector<Route>& routes);
 
   /// Nothing else here reads the clock.
   void set_time(Clock::time_point now) { now_ = now; }
@@ -81,7 +80,6 @@ class Sender {
     Lane* lane;
     Message message;
     uint64_t from = 0;
-    uint64_t copies = 0;   // That must have ended first.
     bool vital = false;    // Its loss breaks the link.
     bool counted = false;  // In the traffic, which has one signal for all the pieces of a command.
     bool to_write = false;
@@ -102,11 +100,9 @@ class Sender {
 
   Hub& hub_;
   const Provider& provider_;
-  Staging& staging_;
   std::vector<Peer> peers_;
   int shares_;           // Into which an endpoint's depth is divided.
   Transfers transfers_;  // By id, which is also their age.
-  std::deque<uint64_t> copying_;
   std::vector<Lane*> active_;
   uint64_t next_id_ = hub_.config.first_ticket;
   Clock::time_point now_;

@@ -21,7 +21,7 @@ struct Settings {
   std::vector<std::string> nics;           // EXPERTWAY_NICS: choose only among these devices or interfaces.
   std::optional<int> traffic_class;        // EXPERTWAY_TRAFFIC_CLASS: the IP header's byte, 0 to 255.
   int threads = 1;                         // EXPERTWAY_PROXY_THREADS: 1 to `kRings`.
-  bool staged = false;                     // EXPERTWAY_STAGED: keep the NICs away from GPU memory.
+  bool staged = false;                     // EXPERTWAY_STAGED: keep the NICs away from the region.
 };
 
 /// Throws an error that names the variable and its value.

@@ -27,20 +27,14 @@ Worker::Worker(Hub& hub, const Provider& provider, Endpoints endpoints, const st
     : hub_(hub),
       endpoints_(std::move(endpoints)),
       notice_due_(index == 0),
-      staging_(hub),
-      sender_(hub, provider, routes, staging_),
-      receiver_(hub, staging_) {
+      sender_(hub, provider, routes),
+      receiver_(hub) {
   for (int ring = index; ring < kRings; ring += count)
     rings_.emplace_back(hub.board().rings[ring], hub.config.first_ticket);
-  std::packaged_task<void()> open([this] { staging_.open(); });
-  std::future<void> opened = open.get_future();
-  thread_ = std::jthread([this, open = std::move(open)](const std::stop_token& stop) mutable {
+  thread_ = std::jthread([this](const std::stop_token& stop) {
     pthread_setname_np(pthread_self(), "expertway-proxy");
-    open();
     run(stop);
-    staging_.close();
   });
-  opened.get();
 }
 
 std::future<bool> Worker::ask(Errand errand) {
@@ -177,7 +171,7 @@ void Worker::answer(bool done) { std::exchange(drain_, nullptr)->request.answer.
 std::chrono::nanoseconds Worker::prepare_rest() {
   if (broken_) return kLongSleep;
   if (hub_.config.gpu && now_ - last_busy_ < kGpuSpin) return 0ns;
-  bool announced = !staging_.copying();
+  bool announced = true;
   for (const auto& endpoint : endpoints_) {
     if (!endpoint->may_wait()) return 0ns;
     if (const std::optional<int> descriptor = endpoint->wait_descriptor()) {

@@ -72,7 +72,6 @@ class Worker {
 
   std::mutex turn_mutex_;  // Guards the endpoints, the rings and these.
   bool broken_ = false;
-  Staging staging_;
   Sender sender_;
   Receiver receiver_;
   Events events_;

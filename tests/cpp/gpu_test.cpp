@@ -78,9 +78,6 @@ TEST_F(Gpu, RoundTripsAcrossNodes) {
   if (!built_with_network()) GTEST_SKIP() << "Expertway was built without the network transport";
   run_ranks(Launch::kProcesses, 3, [](const Group& group) {
     setenv("EXPERTWAY_NODE", group.rank == 1 ? "b" : "a", 1);
-    const Device device = use_gpu(group.rank).device;
-    expect_error(ErrorCode::kSystem, "EXPERTWAY_GPU_NETWORK=1", [&] { Exchange(group, {.device = device}); });
-    setenv("EXPERTWAY_GPU_NETWORK", "1", 1);
     run_every_scenario(group);
   });
 }

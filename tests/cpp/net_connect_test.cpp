@@ -12,7 +12,7 @@
 #include <string>
 #include <vector>
 
-#include "support/net_late_gpu.hpp"
+#include "support/net_fake_gpu.hpp"
 #include "support/net_link.hpp"
 #include "support/net_tcp.hpp"
 #include "support/ranks.hpp"
@@ -88,7 +88,7 @@ TEST_F(Connect, LeavesNoThreadOrDescriptor) {
 
 TEST_F(Connect, AnIdleThreadGoesToSleep) {
   run_ranks(Launch::kProcesses, 2, [](const Group& group) {
-    const Link link(group, {.gpu = group.rank == 0 ? std::make_shared<LateGpu>() : nullptr});
+    const Link link(group, {.gpu = group.rank == 0 ? std::make_shared<FakeGpu>() : nullptr});
     send_both_ways(group, link);
     // A thread that spins or yields never gives up its core of its own accord.
     const auto sleeps = [] {

@@ -50,20 +50,6 @@ class MockFabric : public OverMock {
     }
   }
 
-  /// The counter must not rise while `gpu` is paused.
-  void expect_counter_to_wait_for(FakeGpu& gpu, uint64_t count) const {
-    sender->fill(0, kSplitBytes, count);
-    const int started = gpu.work_started();
-    gpu.late.paused = true;
-    sender->post_to(1, 0, kSplitBytes);
-    await([&] { return gpu.work_started() > started || receiver->count(0, 0) > count; });
-    std::this_thread::sleep_for(kChance);
-    EXPECT_EQ(receiver->count(0, 0), count) << "the counter rose before the GPU had the bytes";
-    gpu.late.paused = false;
-    receiver->await_count(0, 0, count + 1);
-    EXPECT_TRUE(receiver->holds(kInbox, kSplitBytes, count));
-  }
-
   /// On each ring in turn, and the source is reused the moment that the drain returns.
   void expect_drain_to_wait_for_each_ring() {
     constexpr int64_t kBytes = 4096;
@@ -182,7 +168,15 @@ TEST_P(EachProvider, FlagWaitsForEveryNic) {
 TEST_P(EachProvider, FlagWaitsForTheFlush) {
   choose(GetParam(), kFlushed);
   connect_pair(kFlushed);
-  expect_counter_to_wait_for(*receiver->gpu, 0);
+  sender->fill(0, kSplitBytes, 1);
+  receiver->gpu->paused = true;
+  sender->post_to(1, 0, kSplitBytes);
+  await([&] { return receiver->gpu->flushes_started > 0 || receiver->count(0, 0) > 0; });
+  std::this_thread::sleep_for(kChance);
+  EXPECT_EQ(receiver->count(0, 0), 0) << "the counter rose before the GPU had the bytes";
+  receiver->gpu->paused = false;
+  receiver->await_count(0, 0, 1);
+  EXPECT_TRUE(receiver->holds(kInbox, kSplitBytes, 1));
 }
 
 // Only what is registered as GPU memory stays out of sight, so this also shows that the other tests need their flush.
@@ -194,15 +188,19 @@ TEST_P(EachProvider, GpuMemoryIsRegisteredAsSuch) {
   sender->post_to(1, 0, kSplitBytes);
   receiver->await_count(0, 0, 1);
   EXPECT_FALSE(receiver->holds(kInbox, kSplitBytes, 1));
-  receiver->gpu->make_copier()->flush();
+  receiver->gpu->flush();
   EXPECT_TRUE(receiver->holds(kInbox, kSplitBytes, 1));
 }
 
-TEST_P(EachProvider, FlagWaitsForBothStagedCopies) {
-  choose(GetParam(), kStaged);
-  connect_pair(kStaged);
-  expect_counter_to_wait_for(*sender->gpu, 0);
-  expect_counter_to_wait_for(*receiver->gpu, 1);
+TEST_P(EachProvider, AFailingFlushBreaksTheLink) {
+  choose(GetParam(), kFlushed);
+  connect_pair(kFlushed);
+  receiver->gpu->on_flush = [] { throw std::runtime_error("the GPU has fallen off the bus"); };
+  sender->post_to(1, 0, kSplitBytes);
+  EXPECT_EQ(receiver->await_heard(), net::kBrokenLink);
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "fallen off the bus", receiver->proxy->breakage());
+  EXPECT_EQ(receiver->count(0, 0), 0);
+  EXPECT_FALSE(receiver->proxy->drain());
 }
 
 TEST_P(EachProvider, DrainWaitsForEveryRing) {

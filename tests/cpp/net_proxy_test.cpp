@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "core/collective.hpp"
-#include "support/net_late_gpu.hpp"
+#include "support/net_fake_gpu.hpp"
 #include "support/net_link.hpp"
 #include "support/net_tcp.hpp"
 #include "support/ranks.hpp"
@@ -138,8 +138,7 @@ TEST_F(Proxy, ADrainCoversEveryRingOfEveryThread) {
   setenv("EXPERTWAY_PROXY_THREADS", "3", 1);
   run_ranks(Launch::kThreads, 2, [](const Group& group) {
     constexpr int64_t kBytes = 1 << 20;
-    // Its copies read the source late, so a drain that returned early would let the next bytes through.
-    const Link link(group, {.gpu = group.rank == 0 ? std::make_shared<LateGpu>() : nullptr});
+    const Link link(group);
     for (int ring = 0; ring < kRings; ++ring) {
       if (group.rank == 0) {
         link.fill(0, kBytes, ring);
@@ -207,47 +206,16 @@ TEST_F(Proxy, OnlyTheFirstNoticeIsHeard) {
 TEST_F(Proxy, StagesOnEitherSideOrBoth) {
   for (const int with_gpu : {0b01, 0b11}) {
     run_ranks(Launch::kThreads, 2, [&](const Group& group) {
-      const auto gpu = (with_gpu >> group.rank & 1) != 0 ? std::make_shared<LateGpu>() : nullptr;
+      const auto gpu = (with_gpu >> group.rank & 1) != 0 ? std::make_shared<FakeGpu>() : nullptr;
       const Link link(group, {.gpu = gpu});
       EXPECT_EQ(link.proxy->transport().staged, gpu != nullptr);
       exchange_bytes(group, link, 16);
       if (!gpu) return;
       EXPECT_EQ(link.port.board, gpu->board);
-      EXPECT_EQ(gpu->copies_started, 2 * 16);
+      EXPECT_EQ(link.proxy->exposed(), gpu->mirror);
+      EXPECT_EQ(gpu->flushes_started, 0);
     });
   }
-}
-
-TEST_F(Proxy, ACounterWaitsForTheCopyToTheGpu) {
-  run_ranks(Launch::kThreads, 2, [](const Group& group) {
-    const auto gpu = std::make_shared<LateGpu>();
-    gpu->paused = group.rank == 1;
-    const Link link(group, {.gpu = gpu});
-    if (group.rank == 0) {
-      link.fill(0, 4096, 1);
-      link.post(0, {1, 0, 1, 0, 8192, 4096});
-      EXPECT_TRUE(link.proxy->drain());
-      link.post(0, {1, 1});
-      return;
-    }
-    link.await_count(0, 1, 1);
-    EXPECT_EQ(link.count(0, 0), 0);
-    gpu->paused = false;
-    link.await_count(0, 0, 1);
-    EXPECT_TRUE(link.holds(8192, 4096, 1));
-  });
-}
-
-TEST_F(Proxy, AFailingGpuBreaksTheLink) {
-  run_ranks(Launch::kThreads, 2, [](const Group& group) {
-    const auto gpu = std::make_shared<LateGpu>();
-    gpu->failing = true;
-    const Link link(group, {.gpu = gpu});
-    link.post(0, {1 - group.rank, 0, 1, 0, 0, 16});
-    EXPECT_EQ(link.await_heard(), net::kBrokenLink);
-    EXPECT_PRED_FORMAT2(IsSubstring, "fallen off the bus", link.proxy->breakage());
-    EXPECT_FALSE(link.proxy->drain());
-  });
 }
 
 TEST_F(Proxy, ABadCommandBreaksTheLinkAndIsNotSent) {

@@ -42,8 +42,7 @@ class Receiver : public testing::Test {
 
   std::array<std::byte, kBytes> region{};
   net::Hub hub{{0, 4}, {region.data(), kBytes, nullptr, {1, 2}, {1, 2, 3}, std::chrono::seconds(1)}};
-  net::Staging staging{hub};
-  net::Receiver receiver{hub, staging};
+  net::Receiver receiver{hub};
 };
 
 TEST_F(Receiver, RaisesACounterOnceAfterAllPieces) {

@@ -1,7 +1,6 @@
 // The fixture of tests that run the proxy over the mock fabric.
 #pragma once
 
-#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -10,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "../cpp/support/net_late_gpu.hpp"
+#include "../cpp/support/net_fake_gpu.hpp"
 #include "../cpp/support/net_link.hpp"
 #include "../cpp/support/ranks.hpp"
 #include "mock_fabric.hpp"
@@ -42,49 +41,6 @@ inline constexpr Placement kDirect{"direct", "direct", net::Visibility::kAtOnce}
 inline constexpr Placement kFlushed{"flushed", "flush", net::Visibility::kAfterFlush};
 inline constexpr Placement kStaged{"staged", "flush", net::Visibility::kNever, true};
 
-/// Its flush is the mock's, and waits like its copies while it is paused.
-class FakeGpu final : public net::Gpu {
- public:
-  explicit FakeGpu(net::Visibility visibility) : visibility_(visibility) {}
-
-  [[nodiscard]] int ordinal() const override { return late.ordinal(); }
-  [[nodiscard]] net::PciAddress pci_address() const override { return late.pci_address(); }
-  [[nodiscard]] net::Visibility visibility() const override { return visibility_; }
-  [[nodiscard]] std::shared_ptr<void> pin(size_t bytes) const override { return late.pin(bytes); }
-  /// Only one kind has dma-bufs, so that both ways to register are used.
-  [[nodiscard]] std::optional<int> export_dmabuf(void* /*data*/, size_t /*bytes*/) const override {
-    if (visibility_ != net::Visibility::kAtOnce) return std::nullopt;
-    return open("/dev/null", O_RDONLY | O_CLOEXEC);
-  }
-  [[nodiscard]] std::unique_ptr<net::Copier> make_copier() const override { return std::make_unique<Copier>(*this); }
-
-  [[nodiscard]] int work_started() const { return late.copies_started + flushes_started_; }
-
-  LateGpu late;
-  std::span<const std::byte> memory;  // What a flush covers.
-
- private:
-  class Copier final : public net::Copier {
-   public:
-    explicit Copier(const FakeGpu& gpu) : gpu_(gpu), copier_(gpu.late.make_copier()) {}
-
-    void start(void* to, const void* from, size_t bytes) override { copier_->start(to, from, bytes); }
-    uint64_t ended() override { return copier_->ended(); }
-    void flush() override {
-      ++gpu_.flushes_started_;
-      await([&] { return !gpu_.late.paused; });
-      mock_fabric_flush(gpu_.memory.data(), gpu_.memory.size());
-    }
-
-   private:
-    const FakeGpu& gpu_;
-    std::unique_ptr<net::Copier> copier_;
-  };
-
-  net::Visibility visibility_;
-  mutable std::atomic<int> flushes_started_ = 0;
-};
-
 class Rank : public Link {
  public:
   Rank(const Group& group, const Placement& placement, uint64_t first_ticket = 0)
@@ -102,7 +58,7 @@ class Rank : public Link {
  private:
   Rank(const Group& group, const std::shared_ptr<FakeGpu>& fake, uint64_t first_ticket)
       : Link(group, {.gpu = fake, .first_ticket = first_ticket}), gpu(fake) {
-    if (gpu) gpu->memory = std::as_bytes(words(0, kBytes));
+    if (gpu) gpu->on_flush = [memory = words(0, kBytes)] { mock_fabric_flush(memory.data(), memory.size_bytes()); };
     meet(group);  // Nobody writes before then.
   }
 };

@@ -1,10 +1,7 @@
 // Any run of messages reaches a proxy, whose board must then agree with a plain model of the rules.
 #include <array>
-#include <deque>
-#include <functional>
 #include <limits>
 #include <map>
-#include <memory>
 #include <numeric>
 #include <vector>
 
@@ -22,45 +19,6 @@ using net::Signal;
 // This is rank 0 of five. Ranks 1 and 2 are its partners, 3 is on their node, and 4 on its own.
 constexpr uint32_t kRanks = 5;
 constexpr uint64_t kBytes = 240;
-constexpr std::byte kLanded{1};
-
-using Copies = std::deque<std::function<void()>>;
-
-/// With a staged region, a signal's numbers become addresses. A copy happens when the target takes it from `copies`.
-class StagedGpu final : public net::Gpu {
- public:
-  explicit StagedGpu(Copies& copies) : copies_(copies) {}
-
-  [[nodiscard]] int ordinal() const override { return 0; }
-  [[nodiscard]] net::PciAddress pci_address() const override { return {}; }
-  [[nodiscard]] net::Visibility visibility() const override { return net::Visibility::kNever; }
-  [[nodiscard]] std::optional<int> export_dmabuf(void* /*data*/, size_t /*bytes*/) const override { return {}; }
-  [[nodiscard]] std::unique_ptr<net::Copier> make_copier() const override { return std::make_unique<Copier>(copies_); }
-
-  [[nodiscard]] std::shared_ptr<void> pin(size_t bytes) const override {
-    if (bytes == sizeof(net::Board)) return std::make_shared<net::Board>();
-    const auto mirror = std::make_shared<std::vector<std::byte>>(bytes, kLanded);
-    return {mirror, mirror->data()};
-  }
-
- private:
-  class Copier final : public net::Copier {
-   public:
-    explicit Copier(Copies& copies) : copies_(copies) {}
-    void start(void* to, const void* from, size_t bytes) override {
-      copies_.emplace_back([=] { std::memcpy(to, from, bytes); });
-      ++started_;
-    }
-    uint64_t ended() override { return started_ - copies_.size(); }
-    void flush() override {}
-
-   private:
-    Copies& copies_;
-    uint64_t started_ = 0;
-  };
-
-  Copies& copies_;
-};
 
 struct Model {
   /// Returns whether the message is a goodbye that counts.
@@ -72,22 +30,14 @@ struct Model {
 
     if (message.sender == 3 || signal.counter > 63 || signal.amount > 15 || signal.pieces == 0) return refuse();
     if (signal.to > kBytes || signal.bytes > kBytes || signal.to + signal.bytes > kBytes) return refuse();
-    std::fill_n(landed.begin() + static_cast<ptrdiff_t>(signal.to), signal.bytes, kLanded);
-    if (signal.bytes > 0) amount_by_copy.push_back(0);
     if (signal.bytes > 0 && signal.pieces > 1) {
       uint32_t& seen = pieces[{message.sender, signal.command}];
       if (++seen < signal.pieces) return false;
       seen = 0;
     }
     counters[message.sender][signal.counter] += signal.amount;
-    if (signal.bytes > 0) amount_by_copy.back() = signal.amount;
     total += signal.amount;
     return false;
-  }
-
-  /// The sum of all counters while the last copies have not ended.
-  [[nodiscard]] uint64_t total_without(size_t copies) const {
-    return total - std::reduce(amount_by_copy.end() - static_cast<ptrdiff_t>(copies), amount_by_copy.end());
   }
 
   bool refuse() {
@@ -98,10 +48,8 @@ struct Model {
 
   net::Heard heard = net::kNothing;
   bool refused = false;
-  std::vector<std::byte> landed{kBytes};
   std::array<std::array<uint64_t, net::kCounters>, kMaxRanks> counters{};
   std::map<std::pair<uint32_t, uint64_t>, uint32_t> pieces;
-  std::vector<uint64_t> amount_by_copy;  // That waits for each.
   uint64_t total = 0;
 };
 
@@ -152,19 +100,9 @@ void describe_notice(const net::Notice& notice) {
 }  // namespace
 
 bool try_input(Input input) {
-  const bool staged = !input.one_in(4);
   std::vector<std::byte> region(kBytes);
-  Copies copies;
-  const auto gpu = staged ? std::make_shared<StagedGpu>(copies) : nullptr;
-  net::Hub hub({0, kRanks}, {region.data(), kBytes, gpu, {1, 2}, {1, 2, 3}, std::chrono::seconds(1)});
-  if (staged) hub.stage();
-  net::Staging staging(hub);
-  staging.open();
-  net::Receiver receiver(hub, staging);
-  const auto end_copies = [&](size_t most) {
-    for (; most > 0 && !copies.empty(); --most, copies.pop_front()) copies.front()();
-    receiver.raise_counters();
-  };
+  net::Hub hub({0, kRanks}, {region.data(), kBytes, nullptr, {1, 2}, {1, 2, 3}, std::chrono::seconds(1)});
+  net::Receiver receiver(hub);
 
   const net::Board& board = hub.board();
   Model model;
@@ -173,18 +111,16 @@ bool try_input(Input input) {
     const bool goodbye = message.token == hub.token && model.accept(message);
     insist(receiver.accept(message) == (goodbye ? std::optional<int>(message.sender) : std::nullopt),
            "only a peer's goodbye is reported");
-    end_copies(input.below(3));
+    receiver.raise_counters();
     uint64_t total = 0;
     for (const auto& counters : std::span(board.counters).first(kRanks)) {
       total = std::reduce(std::begin(counters), std::end(counters), total);
     }
-    insist(total == model.total_without(copies.size()), "a counter is raised when its bytes have been copied");
+    insist(total == model.total, "a counter is raised when its last piece has landed");
   }
-  end_copies(copies.size());
 
   insist(std::memcmp(&board.counters, &model.counters, sizeof(board.counters)) == 0,
          "each whole, valid command raises its counter once");
-  insist(!staged || region == model.landed, "only valid signals' bytes are copied");
   insist(board.heard == model.heard, "the first notice or bad message reaches the board");
   insist(hub.breakage().empty() != model.refused, "a bad message is given as the cause");
   insist(static_cast<uint32_t>(board.broken_peer) < kRanks, "the broken link is to a rank");

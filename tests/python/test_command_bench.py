@@ -35,7 +35,6 @@ def small_model(folder, name, hidden, experts):
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_report_says_what_was_measured_and_how(tmp_path, monkeypatch, device):
     pytest.importorskip("matplotlib")
-    monkeypatch.setenv("EXPERTWAY_GPU_NETWORK", "1")
     monkeypatch.setenv("EXPERTWAY_PROVIDER", "tcp")
     models = small_model(tmp_path, "even", 128, 4), small_model(tmp_path, "odd", 72, 5)
     arguments = "--ranks=2", "--nodes=2", "--tokens=3", "--device", device, "--plot", tmp_path / "times.png"

@@ -22,7 +22,6 @@ def failed(report):
 @needs_network
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_healthy_cluster(tmp_path, monkeypatch, device):
-    monkeypatch.setenv("EXPERTWAY_GPU_NETWORK", "1")
     monkeypatch.setenv("EXPERTWAY_PROVIDER", "tcp")
     report, text = report_and_text(tmp_path, "doctor", "--ranks=3", "--nodes=2", "--device", device)
     assert report["passed"]

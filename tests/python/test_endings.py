@@ -120,7 +120,6 @@ def test_ranks_end_one_after_the_other_without_closing(node_pool, nodes, ending,
         ranks = []
         for rank, node in enumerate(nodes):
             environment = {"EXPERTWAY_NODE": node, "EXPERTWAY_PROVIDER": "tcp", "GLOO_SOCKET_IFNAME": "lo"}
-            environment["EXPERTWAY_GPU_NETWORK"] = "1"
             command = [
                 sys.executable,
                 "-c",

@@ -1,6 +1,5 @@
 """What is particular to several nodes. The rest of the suite runs across them too, through the `pool` fixture."""
 
-import os
 import runpy
 import time
 from dataclasses import replace
@@ -195,17 +194,6 @@ def create_badly(rank, config, match):
 )
 def test_a_bad_size_or_mode(node_pool, config, match):
     node_pool.across(Cluster(2)).run(2, create_badly, config, match)
-
-
-def create_without_asking(rank):
-    del os.environ["EXPERTWAY_GPU_NETWORK"]
-    create_badly(rank, {}, "EXPERTWAY_GPU_NETWORK=1")
-
-
-def test_a_gpu_uses_the_network_only_on_request(node_pool):
-    if node_pool.device_type == "cpu":
-        pytest.skip("CPU tensors need no such request")
-    node_pool.across(Cluster(2)).run(2, create_without_asking)
 
 
 def start_slowly(rank):

@@ -10,7 +10,7 @@ import expertway
 
 MOCK_FABRIC = Path(os.environ.get("TEST_BUILD", "build/main"), "tests/fabric/libmock_fabric.so").resolve()
 needs_network = pytest.mark.skipif(not expertway.built_with_network(), reason="built without the network transport")
-_VARIABLES = ("EXPERTWAY_NODE", "EXPERTWAY_MODE", "EXPERTWAY_PROVIDER", "EXPERTWAY_LIBFABRIC", "MOCK_FABRIC")
+_VARIABLES = ("MOCK_FABRIC", *(f"EXPERTWAY_{name}" for name in ("NODE", "MODE", "PROVIDER", "LIBFABRIC", "STAGED")))
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,6 @@ class Cluster:
         self.expect()
         for name in _VARIABLES:
             os.environ.pop(name, None)
-        os.environ["EXPERTWAY_GPU_NETWORK"] = "1"
         if self.layout == 1:
             return
         node = self.nodes(ranks)[rank]
@@ -52,6 +51,7 @@ class Cluster:
         if self.link != "tcp":
             os.environ.update(EXPERTWAY_LIBFABRIC=str(MOCK_FABRIC), MOCK_FABRIC=self.link)
             os.environ["MOCK_FABRIC_SEED"] = str(ranks)  # Odd seeds have stricter rules.
+            os.environ["EXPERTWAY_STAGED"] = str(rank % 2)  # So that the CPU takes a GPU's path too.
 
 
 ONE_NODE = _current = Cluster()

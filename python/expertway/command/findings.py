@@ -24,14 +24,11 @@ _ADVICE = {
         "across nodes with EXPERTWAY_STAGED=1. Report both, with the output of --json."
     ),
 }
-_CROSSING_ADVICE = (
-    "Set EXPERTWAY_GPU_NETWORK=1 on every rank. Give GPUs of one host that have no peer access different values of "
-    "EXPERTWAY_NODE."
-)
+_CROSSING_ADVICE = "Give GPUs that have no peer access different values of EXPERTWAY_NODE."
 # The library's other errors share one type, so their words tell them apart.
 _ADVICE_BY_WORDS = {
     "libfabric": "Install libfabric 1.11 or newer (libfabric1, or your vendor's), or set EXPERTWAY_LIBFABRIC to it.",
-    "EXPERTWAY_GPU_NETWORK": _CROSSING_ADVICE,
+    "cannot map each other": _CROSSING_ADVICE,
     "are free": "Free that memory, or start fewer ranks.",
 }
 _GENERAL_ADVICE = "Remove the cause that the message names. docs/failures.md and docs/network.md have the details."

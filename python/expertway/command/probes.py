@@ -119,7 +119,7 @@ def _variables(**values: str) -> Iterator[None]:
 
 def try_provider(rank: Rank, settings: Settings, provider: str, nodes: list[int]) -> Attempt:
     """Connects the given nodes and makes no call, so no kernel runs."""
-    variables = _variables(EXPERTWAY_PROVIDER=provider, EXPERTWAY_NODE=str(nodes[rank.rank]), EXPERTWAY_GPU_NETWORK="1")
+    variables = _variables(EXPERTWAY_PROVIDER=provider, EXPERTWAY_NODE=str(nodes[rank.rank]))
     config: dict[str, Any] = {"device": rank.device, "timeout": settings.timeout, "window_bytes": _SMALL_WINDOW}
     with attempting(expertway.Error) as attempt, variables, expertway.Exchange(rank.group, **config) as exchange:
         attempt["wiring"] = wiring_of(exchange)

@@ -30,15 +30,16 @@ Group on_node(const Group& group, int node) {
 std::vector<Cluster> clusters() {
   if (!built_with_network()) return {};
   return {{"TwoSingles", {0, 1}, Mode::kRelay},
-          {"TwoPairs", {0, 0, 1, 1}, Mode::kRelay},
+          {.name = "TwoPairsStaged", .nodes = {0, 0, 1, 1}, .mode = Mode::kRelay, .staged = true},
           {"TwoPairsDirect", {0, 0, 1, 1}, Mode::kDirect},
           {"Unequal", {0, 1, 0, 2, 0}, Mode::kRelay},
-          {"UnequalDirect", {0, 1, 1}, Mode::kDirect},
+          {.name = "UnequalDirectStaged", .nodes = {0, 1, 1}, .mode = Mode::kDirect, .staged = true},
           {"CarryingOn", {0, 1, 0}, Mode::kDirect, true}};
 }
 
 void run_cluster(const Cluster& cluster, const std::function<void(const Group&)>& body) {
   setenv("EXPERTWAY_PROVIDER", "tcp", 1);
+  setenv("EXPERTWAY_STAGED", cluster.staged ? "1" : "0", 1);
   run_ranks(Launch::kThreads, static_cast<int>(cluster.nodes.size()), [&](const Group& group) {
     SCOPED_TRACE(cluster.name);
     const Group placed = on_node(group, cluster.nodes[group.rank]);

@@ -20,6 +20,7 @@ struct Cluster {
   std::vector<int> nodes;  // Each rank's.
   Mode mode = Mode::kAuto;
   bool carry_on = false;
+  bool staged = false;
 };
 
 /// Those with several nodes, or none if this build has no network.

@@ -75,7 +75,7 @@ class Link {
   }
 
   [[nodiscard]] std::span<uint64_t> words(int64_t offset, int64_t bytes) const {
-    return {region_.get() + offset / 8, static_cast<size_t>(bytes / 8)};
+    return {reinterpret_cast<uint64_t*>(proxy->exposed()) + offset / 8, static_cast<size_t>(bytes / 8)};
   }
 
  private:
