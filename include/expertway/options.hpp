@@ -46,7 +46,7 @@ struct Config {
   uint64_t first_call = 0;     ///< Where call numbers start, so that tests can cross their wrap.
   Mode mode = Mode::kAuto;
   int64_t network_bytes = 0;  ///< This rank's buffers for other nodes, beside its window. Zero chooses.
-  /// On the CPU, a call that waits for a peer asks this every 50 ms, on the caller's thread. True ends the exchange.
+  /// A call that waits for a peer or for the GPU asks this every 50 ms, on the caller's thread. True ends the exchange.
   std::function<bool()> interrupted;
 
   /// A rank that fails, or is silent for the timeout, is masked, and calls finish without it. See `Exchange::masked`.

@@ -13,7 +13,7 @@ EXPERTWAY_SHARED bool claim_failure(const Call& call) {
 
 EXPERTWAY_SHARED void tell_host(const Call& call, const Failure& failure) {
   call.report->failure = failure;
-  // Publishes the fault. Partner: `Engine::has_ended`.
+  // Publishes the fault. Partner: `Engine::has_failed`.
   store_release(&call.report->failed, 1);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/calls.hpp"
@@ -67,10 +68,8 @@ class Backend {
 
   virtual void allocate(Tensor& tensor, Stream stream) = 0;
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;
-  /// Whether a launch is still running. Throws if the device has failed.
-  [[nodiscard]] virtual bool busy() const = 0;
-  /// Waits for the launches so far, and for `stream`.
-  virtual void synchronize(Stream stream) = 0;
+  /// Whether a launch, or anything on `stream`, is still running. Throws if the device has failed.
+  [[nodiscard]] virtual bool busy(std::optional<Stream> stream) const = 0;
   /// Waits for all work, graph replays on any stream too.
   virtual void synchronize_device() = 0;
   /// From the window, once the launches so far have ended.

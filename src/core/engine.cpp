@@ -6,12 +6,29 @@
 #include "core/atomics.hpp"
 #include "core/require.hpp"
 #include "cpu/backoff.hpp"
+#include "cpu/interruption.hpp"
 
 namespace expertway {
 
 void Engine::check() const {
-  if (has_ended()) [[unlikely]] {
-    throw describe(common_.report->failure, rank(), network_ ? network_->breakage() : "");
+  if (!has_ended()) [[likely]]
+    return;
+  if (has_failed()) throw describe(common_.report->failure, rank(), network_ ? network_->breakage() : "");
+  raise(ErrorCode::kInterrupted, "a wait on rank {} was interrupted. This exchange has ended; create a new one",
+        rank());
+}
+
+/// `done` is given the number of the turn. The kernels have the deadline.
+template <class Done>
+void Engine::await_device(Done done) const {
+  constexpr uint32_t kPatience = 64;
+  cpu::Interruption interruption(config_.interrupted);
+  for (uint32_t turns = 1; !done(turns); ++turns) {
+    // Earlier kernels can take milliseconds, and a sleep would then keep the GPU idle for up to 100 microseconds.
+    cpu::back_off(turns / kPatience);
+    if (!interruption.poll()) continue;
+    store_word(&common_.report->interrupted, 1);
+    check();
   }
 }
 
@@ -83,18 +100,15 @@ Tensor Engine::allocate(DType dtype, std::initializer_list<int64_t> shape, Strea
 }
 
 const Report& Engine::await_counts(uint64_t serial) const {
-  constexpr uint32_t kPatience = 64;
-  // The kernel has the deadline: it reports either the counts or a failure.
   const Report& report = *common_.report;
-  // Makes the sizes readable. Partner: `ExpertPlan::report_counts`.
-  const auto reported = [&] { return load_acquire(&report.counted) == serial; };
-  for (uint32_t turns = 1; !reported(); ++turns) {
-    // Earlier kernels can take milliseconds, and a sleep would then keep the GPU idle for up to 100 microseconds.
-    cpu::back_off(turns / kPatience);
-    const bool ended = turns % (1U << 16U) == 0 && !backend_->busy();
+  await_device([&](uint32_t turns) {
+    const bool ended = turns % (1U << 16U) == 0 && !backend_->busy(std::nullopt);
+    // Makes the sizes readable. Partner: `ExpertPlan::report_counts`.
+    if (load_acquire(&report.counted) == serial) return true;
     check();
-    if (ended && !reported()) raise(ErrorCode::kSystem, "the dispatch ended without reporting its counts");
-  }
+    if (ended) raise(ErrorCode::kSystem, "the dispatch ended without reporting its counts");
+    return false;
+  });
   return report;
 }
 
@@ -139,7 +153,7 @@ void Engine::announce_finished(Stream stream) {
 }
 
 void Engine::synchronize(Stream stream) {
-  backend_->synchronize(stream);
+  await_device([&](uint32_t /*turns*/) { return !backend_->busy(stream); });
   // A write that cannot be delivered is the receiver's error, and this rank's in its next call.
   // To carry on, this rank must not be held up by a write to a stopped peer.
   if (network_ && !config_.carry_on) proxy()->drain();

@@ -121,7 +121,10 @@ class Engine {
   void lay_out(const Members& members, int process);
   void restart_calls(std::byte* window);
   // Makes the fault readable. Partner: `tell_host`.
-  [[nodiscard]] bool has_ended() const { return load_acquire(&common_.report->failed) != 0; }
+  [[nodiscard]] bool has_failed() const { return load_acquire(&common_.report->failed) != 0; }
+  [[nodiscard]] bool has_ended() const { return has_failed() || load_word(&common_.report->interrupted) != 0; }
+  template <class Done>
+  void await_device(Done done) const;
   void require_carrying_on(std::string_view call) const;
 
   Config config_;

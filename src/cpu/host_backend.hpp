@@ -60,8 +60,7 @@ class HostBackend final : public Backend {
   }
 
   [[nodiscard]] bool capturing(Stream /*stream*/) const override { return false; }
-  [[nodiscard]] bool busy() const override { return false; }
-  void synchronize(Stream /*stream*/) override {}
+  [[nodiscard]] bool busy(std::optional<Stream> /*stream*/) const override { return false; }
   void synchronize_device() override {}
   void read(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
   void write(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }

@@ -177,17 +177,14 @@ class CudaBackend final : public Backend {
     return capture_of(stream) != 0;
   }
 
-  [[nodiscard]] bool busy() const override {
+  [[nodiscard]] bool busy(std::optional<Stream> stream) const override {
     const OnDevice scope(device_);
-    const cudaError_t status = cudaStreamQuery(native(eager_.stream));
-    if (status != cudaErrorNotReady) CudaDriver::check(status, "run a kernel");
-    return status == cudaErrorNotReady;
-  }
-
-  void synchronize(Stream stream) override {
-    const OnDevice scope(device_);
-    CudaDriver::check(cudaStreamSynchronize(native(stream)), "wait for a stream");
-    CudaDriver::check(cudaStreamSynchronize(native(eager_.stream)), "wait for a stream");
+    const auto running = [](Stream any) {
+      const cudaError_t status = cudaStreamQuery(native(any));
+      if (status != cudaErrorNotReady) CudaDriver::check(status, "run a kernel");
+      return status == cudaErrorNotReady;
+    };
+    return running(eager_.stream) || (stream && running(*stream));
   }
 
   void synchronize_device() override {
@@ -199,7 +196,7 @@ class CudaBackend final : public Backend {
     const OnDevice scope(device_);
     CudaDriver::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, native(eager_.stream)),
                       "read the window");
-    synchronize(eager_.stream);
+    CudaDriver::check(cudaStreamSynchronize(native(eager_.stream)), "read the window");
   }
 
   void write(void* to, const void* from, size_t bytes) override {

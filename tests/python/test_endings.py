@@ -25,27 +25,32 @@ def signal_soon(number):
     threading.Timer(0.2, os.kill, (os.getpid(), number)).start()
 
 
-def press_ctrl_c(rank, sms):
+def press_ctrl_c(rank, sms, max_tokens):
     """Rank 1 never calls, and the timeout is longer than the test may take."""
-    trial = Trial(rank, Trip())
+    trial = Trial(rank, Trip(max_tokens=max_tokens))
+
+    def dispatch():
+        trial.dispatch(exchange)
+        exchange.synchronize()
+
     with new_exchange(rank, timeout=10 * DEADLINE, sms=sms, window_bytes=2 << 20) as exchange:
         if rank.rank == 0:
             before = signal.signal(signal.SIGINT, signal.default_int_handler)
             signal_soon(signal.SIGINT)
             with pytest.raises(KeyboardInterrupt):
-                trial.dispatch(exchange)
+                dispatch()
             signal.signal(signal.SIGINT, before)
         if rank.rank != 1:
-            with pytest.raises(expertway.CallInterruptedError, match=r"dispatch failed on rank 0\b.*interrupted"):
-                trial.dispatch(exchange)
+            with pytest.raises(expertway.CallInterruptedError, match=r"on rank 0\b.*interrupted"):
+                dispatch()
         dist.barrier(rank.group)
     run_trips(rank, Trip())
 
 
 @CLUSTERS
-@pytest.mark.parametrize("sms", [1, 3])
-def test_ctrl_c_ends_a_wait_on_every_rank(cpu_pool, where, sms):
-    cpu_pool.across(where).run(3, press_ctrl_c, sms)
+@pytest.mark.parametrize(("sms", "max_tokens"), [(1, None), (3, 16)])
+def test_ctrl_c_ends_a_wait_on_every_rank(node_pool, where, sms, max_tokens):
+    node_pool.across(where).run(3, press_ctrl_c, sms, max_tokens)
 
 
 def handle_a_signal_while_waiting(rank):
@@ -67,8 +72,8 @@ def handle_a_signal_while_waiting(rank):
         signal.signal(signal.SIGALRM, before)
 
 
-def test_a_handler_that_raises_nothing_lets_the_call_go_on(cpu_pool):
-    cpu_pool.run(2, handle_a_signal_while_waiting)
+def test_a_handler_that_raises_nothing_lets_the_call_go_on(node_pool):
+    node_pool.run(2, handle_a_signal_while_waiting)
 
 
 def create_and_close(rank, cycles):
