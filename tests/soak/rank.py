@@ -24,6 +24,7 @@ from support.survivor import Survivor, masked_ranks
 from support.trial import Trial
 
 LONGEST_DELAY = 0.003
+DELAYED_TRIPS = 100
 LONGEST_HOLD = 60.0
 BALLAST_FLOATS = 1 << 25  # Larger than any GPU's cache.
 
@@ -33,13 +34,14 @@ class _Player:
         self.rank, self.record, self.exchange = rank, record, exchange
         self.delays = random.Random(f"{episode.name}/{rank.rank}")
         self.delay_chance = episode.delay_chances[rank.rank]
+        self.delay_share = 1.0
         self.on_gpu = rank.device.type == "cuda"
         if self.on_gpu:
             self.side, self.ballast = torch.cuda.Stream(), torch.zeros(BALLAST_FLOATS, device=rank.device).add_(1)
             torch.cuda.synchronize()
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        if self.delays.random() < self.delay_chance:
+        if self.delays.random() < self.delay_chance * self.delay_share:
             time.sleep(self.delays.random() ** 4 * LONGEST_DELAY)
         if self.on_gpu and self.side.query():
             with torch.cuda.stream(self.side):
@@ -57,6 +59,8 @@ class _Player:
             self.record["held"] = True
             wait_until(lambda: not self.record["hold"], LONGEST_HOLD)
         self.record["steps_begun"] += 1
+        # A long burst would otherwise be mostly sleep.
+        self.delay_share = min(1, DELAYED_TRIPS / step.trips) if isinstance(step, Burst) else 1
         calls, verify = self._mix(step) if isinstance(step, Mix) else self._burst(step)
         try:
             calls()
