@@ -84,8 +84,10 @@ def require_close(rank: Rank, name: str, actual: Tensor, expected: Tensor) -> No
 
 
 def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    scales = x.float().abs().view(len(x), -1, SCALE_GROUP).amax(-1) / 448
-    return (x / scales.repeat_interleave(SCALE_GROUP, 1)).to(torch.float8_e4m3fn), scales
+    """With the same arithmetic as a cast in dispatch: ties that round the other way can put a short row 2% off."""
+    largest = x.float().abs().view(len(x), -1, SCALE_GROUP).amax(-1)
+    factors = torch.full_like(largest, 448) / largest
+    return (x * factors.repeat_interleave(SCALE_GROUP, 1)).to(torch.float8_e4m3fn), largest / 448
 
 
 def _dequantize(rows: Tensor, scales: Tensor | None) -> Tensor:
