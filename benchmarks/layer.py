@@ -1,8 +1,8 @@
 """Checks, then times, a whole MoE layer beside the same router and experts on torch.distributed's all-to-all.
 
 Samples of the two alternate, so that both meet the same machine load. Times are milliseconds: slowest rank, median.
-The spread is the range of the samples over their median. GPUs use NCCL and BF16, and need one rank each. The CPU uses
-gloo and FP32, with one thread per rank.
+The spread is the range of the samples over their median. GPUs use BF16, and NCCL if each has one rank. Otherwise
+the baseline uses gloo, which goes through the host. The CPU uses FP32, with one thread per rank.
 """
 
 import argparse
@@ -29,7 +29,7 @@ TOLERANCE = {torch.bfloat16: 2e-2, torch.float32: 1e-4}
 def measure(rank: Rank, tokens: int, shape: dict[str, int]) -> dict[str, list[float]]:
     on_gpu = rank.device.type == "cuda"
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    group: Any = dist.new_group(backend="nccl") if on_gpu else rank.group
+    group: Any = dist.new_group(backend="nccl") if on_gpu and rank.size <= torch.cuda.device_count() else rank.group
     with expertway.Exchange(rank.group, device=rank.device, sms=None if on_gpu else 1) as exchange:
         torch.manual_seed(0)
         layer = expertway.nn.MoE(exchange, dtype=dtype, **shape)  # type: ignore[arg-type]
@@ -84,10 +84,6 @@ def main() -> None:
             parser.error(f"--{name} is {value}; expected at least 1")
     if args.experts % args.ranks:
         parser.error(f"the baseline needs --experts ({args.experts}) to be a multiple of --ranks ({args.ranks})")
-    if args.device == "cuda" and args.ranks > torch.cuda.device_count():
-        parser.error(
-            f"--ranks is {args.ranks}, but NCCL needs a GPU for each and there are {torch.cuda.device_count()}"
-        )
     with LocalRanks(args.ranks, args.device) as ranks:
         for tokens in args.tokens:
             samples = ranks.run(measure, tokens, shape)
