@@ -218,7 +218,7 @@ class Channel {
       const uint64_t* stop =
           spins % kSpinsPerHostLook == 0 ? &call_.report->interrupted : &call_.control(call_.rank)->alarm;
       if (team_.has_fault() || load_word(stop) != 0) ok_ = false;
-      if constexpr (Team::kCrosses) ok_ = ok_ && !network_failed(team_.crossing());
+      if constexpr (Team::kCrosses) ok_ = ok_ && !network_failed(team_.directory());
       if (now > deadline) fail(Problem::kTimeout, peer, static_cast<int>(phase), goal, call_.timeout_ns);
     }
     return ok_;
@@ -258,7 +258,7 @@ class Channel {
     const uint64_t announced = team_.channel() == 0 ? control->announced : 0;
     const uint64_t finished = load_word(&control->finished[team_.lane()]);
     ok_ = load_word(&control->alarm) == 0 && ok_;
-    if constexpr (Team::kCrosses) ok_ = !network_failed(team_.crossing()) && ok_;
+    if constexpr (Team::kCrosses) ok_ = !network_failed(team_.directory()) && ok_;
 
     const uint64_t number = call_.first_call + started - 1 - call_.age;
     if (team_.lane() == 0) {

@@ -37,7 +37,7 @@ class ReplicaChooser {
 
   // What `raise_alarm_everywhere` needs of a team.
   [[nodiscard]] EXPERTWAY_SHARED const Crossing& crossing() const { return call_.crossing; }
-  [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return call_.crossing.desk->topology; }
+  [[nodiscard]] EXPERTWAY_SHARED const Directory& directory() const { return call_.crossing.desk->directory; }
 
  private:
   EXPERTWAY_SHARED int64_t slot_for(int64_t id, int token, int column) {

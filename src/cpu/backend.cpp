@@ -40,7 +40,7 @@ struct OneThread {
   static void run(const Crossed<AnyCall>& call, int channel, std::byte* scratch, cpu::Interruption& interruption) {
     const Call* peers = &call;
     cpu::Interruption* const polled = &interruption;
-    CrossingTeam<cpu::Team> team(call.crossing, channel, scratch, peers, polled);
+    CrossingTeam<cpu::Team> team(call.crossing, call.crossing.desk->directory, channel, scratch, peers, polled);
     expertway::run(team, call);
   }
 };

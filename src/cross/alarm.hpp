@@ -9,8 +9,8 @@ namespace expertway {
 static_assert(sizeof(Failure) <= sizeof(net::Notice));
 
 /// Whether the proxy has heard of a failure on another node, or found a broken link.
-EXPERTWAY_SHARED bool network_failed(const Crossing& crossing) {
-  const net::Board* board = crossing.desk->port.board;
+EXPERTWAY_SHARED bool network_failed(const Directory& directory) {
+  const net::Board* board = directory.port.board;
   return board != nullptr && load_word(&board->heard) != 0;
 }
 
@@ -29,10 +29,10 @@ EXPERTWAY_SHARED void raise_alarm_everywhere(const Team& team, const Call& call,
   if (!claim_failure(call)) return;
   // The others carry on without this rank, so they get no notice.
   const bool alone = team.crossing().carries_on();
-  net::Board* board = team.crossing().desk->port.board;
+  net::Board* board = team.directory().port.board;
   // Makes the notice or the peer readable. Partner: the proxy's store to `heard`.
   const uint64_t heard = board == nullptr ? 0 : load_acquire(&board->heard);
-  const Topology& topology = team.topology();
+  const Topology& topology = team.directory().topology;
   Failure failure = failure_of(call, heard == net::kBrokenLink
                                          ? Fault{Problem::kBrokenLink, alone ? call.rank : board->broken_peer, 0, 0, 0}
                                          : suspect_relay(topology, call.rank, own));

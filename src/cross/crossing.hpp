@@ -43,6 +43,16 @@ struct Counters {
   }
 };
 
+// NOLINTBEGIN(*-avoid-c-arrays): std::array's members are host functions.
+/// Where everything is. It changes only when ranks rejoin.
+struct alignas(16) Directory {
+  Topology topology;
+  net::Port port;
+  std::byte* regions[kMaxRanks];  // Null unless it is mapped.
+  std::byte* exposed;             // `Proxy::exposed`.
+  uint8_t in_proxy[kMaxRanks];    // Each rank's number in the group that connected the proxy.
+};
+
 /// A rank's own state. It is in the window only because that is the device's memory. All that changes when ranks
 /// rejoin is here rather than in a launch's arguments, so that graphs stay valid.
 struct Desk {
@@ -52,19 +62,14 @@ struct Desk {
     uint64_t emptied;
   };
 
-  // NOLINTBEGIN(*-avoid-c-arrays): std::array's members are host functions.
-  Topology topology;
-  net::Port port;
-  std::byte* regions[kMaxRanks];  // Null unless it is mapped.
-  std::byte* exposed;             // `Proxy::exposed`.
-  uint8_t in_proxy[kMaxRanks];    // Each rank's number in the group that connected the proxy.
+  Directory directory;
   uint64_t masked[kMaxRanks];
   uint64_t beat;  // Of the last pulse.
   uint64_t channels_done;
   net::Tickets tickets;
   Tallies tallies[2][kMaxRanks][kWholeRounds];  // By direction, link and place.
-  // NOLINTEND(*-avoid-c-arrays)
 };
+// NOLINTEND(*-avoid-c-arrays)
 
 /// A parcel is one round of one home for one site: an entry for each of the round's tokens, then the slots in use.
 struct ParcelLayout {
@@ -110,12 +115,14 @@ class CrossingTeam : public Team {
  public:
   static constexpr bool kCrosses = true;
 
+  /// `directory` is the desk's, or a copy that is nearer.
   template <class... Arguments>
-  EXPERTWAY_SHARED explicit CrossingTeam(const Crossing& crossing, Arguments&... arguments)
-      : Team(arguments...), crossing_(crossing) {}
+  EXPERTWAY_SHARED CrossingTeam(const Crossing& crossing, const Directory& directory, Arguments&... arguments)
+      : Team(arguments...), crossing_(crossing), directory_(directory) {}
 
   [[nodiscard]] EXPERTWAY_SHARED const Crossing& crossing() const { return crossing_; }
-  [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return crossing_.desk->topology; }
+  [[nodiscard]] EXPERTWAY_SHARED const Directory& directory() const { return directory_; }
+  [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return directory_.topology; }
 
   EXPERTWAY_SHARED bool pause(uint32_t spins) {
 #ifndef __CUDA_ARCH__
@@ -126,6 +133,7 @@ class CrossingTeam : public Team {
 
  private:
   const Crossing& crossing_;
+  const Directory& directory_;
 };
 
 }  // namespace expertway

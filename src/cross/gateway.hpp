@@ -121,6 +121,7 @@ class Gateway {
   /// Begins with a `sync`, and tells this channel of the node's ranks that it has reached a meeting. The first is 1.
   EXPERTWAY_SHARED bool arrive(int meeting) {
     if (!channel_.sync()) return false;
+    if (alone()) return true;
     const ProgressLine line = channel_.line(team_.channel());
     each(team_, topology().neighbour_count, [&](int seat) {
       // Publishes this channel's accesses so far, and the parcels that it has waited for. Partner: `await_meeting`.
@@ -132,6 +133,7 @@ class Gateway {
 
   /// Ends with a `sync`.
   EXPERTWAY_SHARED bool await_meeting(int meeting) {
+    if (alone()) return channel_.sync();
     const ProgressLine line = channel_.line(team_.channel());
     each(team_, topology().neighbour_count, [&](int seat) {
       const int peer = topology().neighbours[seat];
@@ -156,11 +158,12 @@ class Gateway {
   [[nodiscard]] EXPERTWAY_SHARED int64_t lane_offset() const { return lane_number() * team_.crossing().lane_bytes; }
   /// The one that holds `home`'s tokens on this node.
   [[nodiscard]] EXPERTWAY_SHARED std::byte* region(int home) const {
-    return team_.crossing().desk->regions[topology().peers[home].relay];
+    return team_.directory().regions[topology().peers[home].relay];
   }
 
  private:
   [[nodiscard]] EXPERTWAY_SHARED const Topology& topology() const { return team_.topology(); }
+  [[nodiscard]] EXPERTWAY_SHARED bool alone() const { return topology().neighbour_count == 1; }
   [[nodiscard]] EXPERTWAY_SHARED int lane_number() const {
     return channel_.opening().lane_offset == call_.window.lane_offset(0) ? 0 : 1;
   }

@@ -36,14 +36,14 @@ class Links {
 
   /// Where to put bytes that `write` is to take to the peer: straight there if that is mapped.
   [[nodiscard]] EXPERTWAY_SHARED std::byte* source_of(const net::Write& write) const {
-    return mapped(write.peer) ? desk().regions[write.peer] + write.to : desk().exposed + write.from;
+    return mapped(write.peer) ? directory().regions[write.peer] + write.to : directory().exposed + write.from;
   }
 
   /// Where the peer's writes land.
   [[nodiscard]] EXPERTWAY_SHARED std::byte* landing(int peer) const {
-    return mapped(peer) ? desk().regions[call_.rank] : desk().exposed;
+    return mapped(peer) ? directory().regions[call_.rank] : directory().exposed;
   }
-  [[nodiscard]] EXPERTWAY_SHARED bool staged() const { return desk().exposed != desk().regions[call_.rank]; }
+  [[nodiscard]] EXPERTWAY_SHARED bool staged() const { return directory().exposed != directory().regions[call_.rank]; }
 
   /// What it publishes must have been written by this thread, or before a barrier or an acquire that it has passed.
   EXPERTWAY_SHARED void post(const net::Write& write) {
@@ -71,7 +71,8 @@ class Links {
 
   /// One that `peer` raises.
   [[nodiscard]] EXPERTWAY_SHARED uint64_t* counter(int peer, int index) const {
-    return mapped(peer) ? mapped_counter(call_.rank, peer, index) : desk().port.counter(desk().in_proxy[peer], index);
+    return mapped(peer) ? mapped_counter(call_.rank, peer, index)
+                        : directory().port.counter(directory().in_proxy[peer], index);
   }
 
  private:
@@ -86,12 +87,13 @@ class Links {
   };
 
   [[nodiscard]] EXPERTWAY_SHARED Desk& desk() const { return *team_.crossing().desk; }
-  [[nodiscard]] EXPERTWAY_SHARED bool mapped(int peer) const { return desk().regions[peer] != nullptr; }
+  [[nodiscard]] EXPERTWAY_SHARED const Directory& directory() const { return team_.directory(); }
+  [[nodiscard]] EXPERTWAY_SHARED bool mapped(int peer) const { return directory().regions[peer] != nullptr; }
   [[nodiscard]] EXPERTWAY_SHARED bool* gone_list() const { return team_.scratch(team_.crossing().gone); }
 
   /// They follow the owner's region.
   [[nodiscard]] EXPERTWAY_SHARED uint64_t* mapped_counter(int owner, int sender, int index) const {
-    return reinterpret_cast<uint64_t*>(desk().regions[owner] + 2 * team_.crossing().lane_bytes) +
+    return reinterpret_cast<uint64_t*>(directory().regions[owner] + 2 * team_.crossing().lane_bytes) +
            (sender * net::kCounters + index);
   }
 
@@ -102,8 +104,8 @@ class Links {
       fetch_add_ordered(mapped_counter(peer, call_.rank, write.counter), write.amount);
       return;
     }
-    const net::Port& port = desk().port;
-    write.peer = desk().in_proxy[peer];
+    const net::Port& port = directory().port;
+    write.peer = directory().in_proxy[peer];
     const int ring = (write.peer + write.counter) % net::kRings;
     const uint64_t ticket = port.claim(ring);
     bool room = false;

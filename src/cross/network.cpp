@@ -94,27 +94,28 @@ Network::Connection Network::connect(const Group& group, const Members& members,
       apart ? backend.share(group, members.nodes, region_bytes() + kCountersBytes) : backend.windows();
 
   auto desk = std::make_unique<Desk>();
-  desk->topology = plan_topology(nodes_, mode_, rank_);
+  Directory& directory = desk->directory;
+  directory.topology = plan_topology(nodes_, mode_, rank_);
   std::ranges::fill(desk->masked, 1);
   std::byte* next_region = windows.base + (apart ? 0 : desk_end_);
   for (int process = 0; process < group.size; ++process) {
     const int rank = members.ranks[process];
     desk->masked[rank] = 0;
-    desk->in_proxy[rank] = static_cast<uint8_t>(process);
+    directory.in_proxy[rank] = static_cast<uint8_t>(process);
     if (members.nodes[process] != members.nodes[group.rank]) continue;
-    desk->regions[rank] = std::exchange(next_region, next_region + windows.stride);
+    directory.regions[rank] = std::exchange(next_region, next_region + windows.stride);
   }
 
   std::shared_ptr<net::Gpu> gpu;
   together(group, [&] { gpu = backend.prepare_crossing(); });
-  std::unique_ptr<net::Proxy> proxy = start_proxy(group, members, *desk, std::move(gpu));
-  desk->exposed = proxy ? proxy->exposed() : desk->regions[rank_];
+  std::unique_ptr<net::Proxy> proxy = start_proxy(group, members, directory, std::move(gpu));
+  directory.exposed = proxy ? proxy->exposed() : directory.regions[rank_];
   return {members.ranks, windows.mapping, std::move(proxy), std::move(desk)};
 }
 
 void Network::adopt(Connection connection, Backend& backend, std::byte* window) {
   crossing_.desk = reinterpret_cast<Desk*>(window + desk_end_) - 1;
-  connection.desk->port = {connection.proxy ? connection.proxy->board() : nullptr, &crossing_.desk->tickets};
+  connection.desk->directory.port = {connection.proxy ? connection.proxy->board() : nullptr, &crossing_.desk->tickets};
   backend.write(crossing_.desk, connection.desk.get(), sizeof(Desk));
   crossing_.proxy = connection.proxy.get();
   const std::scoped_lock lock(swapping_);
@@ -126,18 +127,18 @@ std::string Network::breakage() const {
   return proxy() != nullptr ? proxy()->breakage() : "";
 }
 
-std::unique_ptr<net::Proxy> Network::start_proxy(const Group& group, const Members& members, const Desk& desk,
+std::unique_ptr<net::Proxy> Network::start_proxy(const Group& group, const Members& members, const Directory& directory,
                                                  std::shared_ptr<net::Gpu> gpu) const {
   if (std::ranges::max(members.nodes) == 0) return nullptr;
   net::ProxyConfig config{
-      .region = desk.regions[rank_],
+      .region = directory.regions[rank_],
       .region_bytes = static_cast<size_t>(region_bytes()),
       .gpu = std::move(gpu),
       .partners = {},
       .remote = {},
       .timeout = std::chrono::round<std::chrono::nanoseconds>(std::chrono::duration<double>(timeout_seconds_)),
       .survives = crossing_.carries_on()};
-  const std::span partners(&desk.topology.partners[0], desk.topology.partner_count);
+  const std::span partners(&directory.topology.partners[0], directory.topology.partner_count);
   for (int process = 0; process < group.size; ++process) {
     if (members.nodes[process] == members.nodes[group.rank]) continue;
     config.remote.push_back(process);

@@ -55,7 +55,8 @@ class Network {
   struct Cargo;
   void plan(Call& call, Crossing& crossing, Demand demand, const Cargo& cargo) const;
   [[nodiscard]] int64_t manifests_bytes() const;
-  [[nodiscard]] std::unique_ptr<net::Proxy> start_proxy(const Group& group, const Members& members, const Desk& desk,
+  [[nodiscard]] std::unique_ptr<net::Proxy> start_proxy(const Group& group, const Members& members,
+                                                        const Directory& directory,
                                                         std::shared_ptr<net::Gpu> gpu) const;
 
   std::vector<int> nodes_;  // As the protocol sees them.

@@ -18,7 +18,6 @@ namespace {
 
 constexpr int kOldestMajor = 8;
 constexpr int kFirstMajorWithEarlyLaunch = 9;
-constexpr int kStaticSharedBytes = 1024;  // More than `Signals`.
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
@@ -207,7 +206,7 @@ class CudaBackend final : public Backend {
 
  private:
   [[nodiscard]] int scratch_limit() const {
-    return static_cast<int>(properties_.sharedMemPerBlockOptin) - kStaticSharedBytes;
+    return static_cast<int>(properties_.sharedMemPerBlockOptin) - cuda::kStaticSharedBytes;
   }
 
   void prepare(const void* kernel) const {

@@ -10,6 +10,7 @@ namespace expertway::cuda {
 inline constexpr int kWorkerWarps = 14;
 inline constexpr int kBlockThreads = (kWorkerWarps + 2) * 32;
 inline constexpr int kCrossingThreads = kWorkerWarps * 32;
+inline constexpr int kStaticSharedBytes = 4096;  // At most, beside a kernel's scratch memory.
 
 // Long pieces keep more bytes in flight for each instruction. Short ones give every warp a share of a small batch.
 inline constexpr PieceSizes kStreamingPieces{

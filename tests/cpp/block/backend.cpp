@@ -20,7 +20,7 @@ void run_thread(const AnyCall& call, Shared& shared, int thread) {
 
 template <class Team, class AnyCall>
 void run_thread(const Crossed<AnyCall>& call, Shared& shared, int thread) {
-  CrossingTeam<Team> team(call.crossing, shared, thread);
+  CrossingTeam<Team> team(call.crossing, call.crossing.desk->directory, shared, thread);
   expertway::run(team, call);
 }
 
@@ -49,7 +49,7 @@ struct SimulatedBlock {
   static Capabilities capabilities(int /*sharers*/) {
     return {.default_channels = 2,
             .max_channels = 8,
-            .scratch_bytes = 162 << 10,
+            .scratch_bytes = (163 << 10) - cuda::kStaticSharedBytes,
             .round_bytes = 4 << 20,
             .most_channel_round_bytes = 128 << 10,
             .streaming_pieces = cuda::kStreamingPieces,
