@@ -64,6 +64,12 @@ struct Call : Launch {
   }
 };
 
+/// What chooses among the instantiations of a GPU kernel.
+struct KernelVariant {
+  DType dtype;
+  bool aligned;
+};
+
 struct RoutedCall : Call {
   RoutingView routing{};
   int tokens = 0;
@@ -85,6 +91,7 @@ struct RoutedCall : Call {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
+  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned}; }
 };
 
 inline constexpr int kDecodeIdsPerWord = 4;

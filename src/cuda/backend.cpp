@@ -134,18 +134,17 @@ class CudaBackend final : public Backend {
     launch_in_order({cuda::barrier_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
   }
   void launch(const DispatchCall& call, Stream stream) override {
-    const Kernel streaming{cuda::dispatch_kernel(call.dtype, call.aligned), cuda::kBlockThreads, call.scratch_bytes};
+    const Kernel streaming{cuda::dispatch_kernel(call.variant()), cuda::kBlockThreads, call.scratch_bytes};
     if (!call.decode) return launch_in_order(streaming, call, stream);
-    launch_in_order(decode(cuda::decode_dispatch_kernel(call.dtype, call.aligned)), call, stream);
+    launch_in_order(decode(cuda::decode_dispatch_kernel(call.variant())), call, stream);
     if (call.zero == Zero::kNone || !call.runs(kReceive)) return;
     DispatchCall clearing = call;
     clearing.steps = kClear;
     launch_in_order(streaming, clearing, stream);
   }
   void launch(const CombineCall& call, Stream stream) override {
-    const Kernel streaming{cuda::combine_kernel(call.dtype, call.aligned), cuda::kBlockThreads, call.scratch_bytes};
-    launch_in_order(call.decode ? decode(cuda::decode_combine_kernel(call.dtype, call.aligned)) : streaming, call,
-                    stream);
+    const Kernel streaming{cuda::combine_kernel(call.variant()), cuda::kBlockThreads, call.scratch_bytes};
+    launch_in_order(call.decode ? decode(cuda::decode_combine_kernel(call.variant())) : streaming, call, stream);
   }
   void launch(const CountCall& call, Stream stream) override {
     const OnDevice scope(device_);
@@ -158,10 +157,10 @@ class CudaBackend final : public Backend {
     cross(cuda::crossing_barrier_kernel(), call, stream);
   }
   void launch(const Crossed<DispatchCall>& call, Stream stream) override {
-    cross(cuda::crossing_dispatch_kernel(call.dtype, call.aligned), call, stream);
+    cross(cuda::crossing_dispatch_kernel(call.variant()), call, stream);
   }
   void launch(const Crossed<CombineCall>& call, Stream stream) override {
-    cross(cuda::crossing_combine_kernel(call.dtype, call.aligned), call, stream);
+    cross(cuda::crossing_combine_kernel(call.variant()), call, stream);
   }
 
   void allocate(Tensor& tensor, Stream stream) override {
@@ -214,10 +213,8 @@ class CudaBackend final : public Backend {
                       "load a kernel");
   }
 
-  void prepare_variants(const void* (*kernel)(DType, bool)) const {
-    for (const DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-      for (const bool aligned : {true, false}) prepare(kernel(dtype, aligned));
-    }
+  void prepare_variants(const void* (*kernel)(KernelVariant)) const {
+    for (const KernelVariant variant : cuda::kVariants) prepare(kernel(variant));
   }
 
   template <class AnyCall>

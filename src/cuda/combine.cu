@@ -3,8 +3,8 @@
 
 namespace expertway::cuda {
 
-const void* combine_kernel(DType dtype, bool aligned) {
-  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
+const void* combine_kernel(KernelVariant variant) {
+  return pick_kernel(variant, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
     return run_channels<CombineCall, Element, kAligned>;
   });
 }

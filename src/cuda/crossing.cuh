@@ -25,8 +25,8 @@ __global__ __launch_bounds__(kCrossingThreads, 1) void run_crossing(const __grid
 }
 
 template <class AnyCall>
-const void* pick_crossing_kernel(DType dtype, bool aligned) {
-  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
+const void* pick_crossing_kernel(KernelVariant variant) {
+  return pick_kernel(variant, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
     return run_crossing<AnyCall, Element, kAligned>;
   });
 }

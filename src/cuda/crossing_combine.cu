@@ -3,8 +3,6 @@
 
 namespace expertway::cuda {
 
-const void* crossing_combine_kernel(DType dtype, bool aligned) {
-  return pick_crossing_kernel<CombineCall>(dtype, aligned);
-}
+const void* crossing_combine_kernel(KernelVariant variant) { return pick_crossing_kernel<CombineCall>(variant); }
 
 }  // namespace expertway::cuda

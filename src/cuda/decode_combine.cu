@@ -172,8 +172,8 @@ struct DecodeCombine {
   }
 };
 
-const void* decode_combine_kernel(DType dtype, bool aligned) {
-  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
+const void* decode_combine_kernel(KernelVariant variant) {
+  return pick_kernel(variant, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
     return run_decode<CombineCall, DecodeCombine, Element, kAligned>;
   });
 }

@@ -92,8 +92,8 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
   }
 };
 
-const void* decode_dispatch_kernel(DType dtype, bool aligned) {
-  return pick_kernel(dtype, aligned, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
+const void* decode_dispatch_kernel(KernelVariant variant) {
+  return pick_kernel(variant, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
     return run_decode<DispatchCall, DecodeDispatch, Element, kAligned>;
   });
 }

@@ -1,8 +1,9 @@
 // The compiled kernels. Each takes its call as the only argument.
 #pragma once
 
-#include "core/jobs.hpp"
-#include "expertway/tensor.hpp"
+#include <array>
+
+#include "core/calls.hpp"
 
 namespace expertway::cuda {
 
@@ -29,15 +30,23 @@ inline constexpr int kDecodeTokens = 8192;  // Of all ranks.
 inline constexpr int kDecodeExperts = 1024;
 inline constexpr int kDecodeScratchBytes = 92 << 10;
 
-const void* dispatch_kernel(DType dtype, bool aligned);
-const void* combine_kernel(DType dtype, bool aligned);
-const void* decode_dispatch_kernel(DType dtype, bool aligned);
-const void* decode_combine_kernel(DType dtype, bool aligned);
+/// One for each instantiation of a kernel that moves rows.
+inline constexpr auto kVariants = std::to_array<KernelVariant>({{DType::kBFloat16, true},
+                                                                {DType::kBFloat16, false},
+                                                                {DType::kFloat16, true},
+                                                                {DType::kFloat16, false},
+                                                                {DType::kFloat32, true},
+                                                                {DType::kFloat32, false}});
+
+const void* dispatch_kernel(KernelVariant variant);
+const void* combine_kernel(KernelVariant variant);
+const void* decode_dispatch_kernel(KernelVariant variant);
+const void* decode_combine_kernel(KernelVariant variant);
 const void* barrier_kernel();
 const void* count_kernel();
 const void* map_kernel();
-const void* crossing_dispatch_kernel(DType dtype, bool aligned);
-const void* crossing_combine_kernel(DType dtype, bool aligned);
+const void* crossing_dispatch_kernel(KernelVariant variant);
+const void* crossing_combine_kernel(KernelVariant variant);
 const void* crossing_barrier_kernel();
 
 }  // namespace expertway::cuda

@@ -138,12 +138,12 @@ struct Variant {};
 
 /// `instance(Variant)` for a call's row type and alignment. Rows of other types are only ever copied.
 template <class Instance>
-const void* pick_kernel(DType dtype, bool aligned, Instance instance) {
+const void* pick_kernel(KernelVariant wanted, Instance instance) {
   const auto pick = [&]<class Element>(Variant<Element, true> variant) {
-    return reinterpret_cast<const void*>(aligned ? instance(variant) : instance(Variant<Element, false>{}));
+    return reinterpret_cast<const void*>(wanted.aligned ? instance(variant) : instance(Variant<Element, false>{}));
   };
-  if (dtype == DType::kFloat32) return pick(Variant<float, true>{});
-  if (dtype == DType::kFloat16) return pick(Variant<__half, true>{});
+  if (wanted.dtype == DType::kFloat32) return pick(Variant<float, true>{});
+  if (wanted.dtype == DType::kFloat16) return pick(Variant<__half, true>{});
   return pick(Variant<__nv_bfloat16, true>{});
 }
 
