@@ -15,14 +15,16 @@ import torch
 import expertway
 from baselines import BASELINES
 from expertway.benchmark.exchange_workload import ExchangeWorkload, exchange_for
+from expertway.benchmark.formats import SCALE_GROUP
 from expertway.benchmark.timing import median_of_slowest
-from expertway.benchmark.workload import SCALE_GROUP, Case, Mode
+from expertway.benchmark.workload import Case, Mode
 from expertway.launch import LocalRanks, Rank
 
 SHAPE_FIELDS = [field for field in fields(Case) if field.name != "fp8"]
-COLUMNS = "{:<11} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
+COLUMNS = "{:<11} {:<9} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
 HEADINGS = (
     "mode",
+    "format",
     "ranks",
     "tokens",
     "hidden",
@@ -59,7 +61,7 @@ def format_row(row: dict[str, Any]) -> str:
     times = (row[name] for name in ("dispatch_us", "round_trip_us", "eager_round_trip_us"))
     deep_ep = ", ".join(f"{each['ratio']:.2f}x {each['api']} ({each['round_trip_us']})" for each in row["deep_ep"])
     window = f"{row['window_bytes'] / 1e6:.1f}"
-    return COLUMNS.format(row["mode"], f"{row['ranks']}x{row['sms']}", *shape, *times, window, deep_ep)
+    return COLUMNS.format(row["mode"], row["format"], f"{row['ranks']}x{row['sms']}", *shape, *times, window, deep_ep)
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
@@ -67,7 +69,8 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     shape = parser.add_argument_group("shape flags")
     shape.add_argument("--mode", nargs="+", choices=get_args(Mode), help="default: all")
     for field in SHAPE_FIELDS[1:]:
-        shape.add_argument(f"--{field.name}", nargs="+", type=field.type, help=f"default: {field.default}")
+        kind: dict[str, Any] = {"choices": choices} if (choices := get_args(field.type)) else {"type": field.type}
+        shape.add_argument(f"--{field.name}", nargs="+", help=f"default: {field.default}", **kind)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="on the CPU, SMs are threads")
     parser.add_argument("--window-bytes", type=int, default=expertway.DEFAULT_WINDOW_BYTES)
     parser.add_argument("--timeout", type=float, default=10.0, help="seconds that a wait for a peer may last")
@@ -79,7 +82,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     if not given:
         return args, list(dict.fromkeys(each.case for each in BASELINES))
     for name, values in given.items():
-        if name not in ("mode", "skew") and min(values) < 1:
+        if isinstance(values[0], int) and min(values) < 1:
             parser.error(f"--{name} is {min(values)}; expected at least 1")
     for hidden in given.get("hidden", ()):
         if hidden % SCALE_GROUP:

@@ -104,7 +104,6 @@ def refuses_by_name(rank):
         buffer.low_latency_combine(recv_x, trip.ids, trip.weights, handle, **options)
 
     for call, name, value in [
-        (dispatch, "use_nvfp4", True),
         (dispatch, "topk_weights", trip.weights),
         (dispatch, "dispatch_wait_recv_cost_stats", per_rank),
         (combine, "overlap", True),

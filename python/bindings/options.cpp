@@ -7,6 +7,7 @@
 #include <cctype>
 #include <span>
 
+#include "core/formats.hpp"
 #include "core/require.hpp"
 #include "torch.hpp"
 
@@ -20,7 +21,6 @@ nb::tuple as_tuple(nb::handle value) {
 
 using Names = std::span<const std::string_view>;
 
-constexpr std::array<std::string_view, 2> kQuantizeNames{"none", "fp8"};
 constexpr std::array<std::string_view, 3> kScaleFormatNames{"float", "pow2", "ue8m0"};
 constexpr std::array<std::string_view, 3> kZeroNames{"none", "gaps", "unused"};
 constexpr std::array<std::string_view, 3> kSumNames{"by_rank", "by_column", "at_home"};
@@ -36,6 +36,14 @@ class Keyword {
 
   bool floats(std::string_view name, Tensor& field) const {
     return take(name, field, [&] { return floats_from_python(value_, name); });
+  }
+
+  /// A tensor of one number, which may have no dimensions.
+  bool scalar(std::string_view name, Tensor& field) const {
+    return take(name, field, [&] {
+      const bool flat = nb::getattr(value_, "ndim", nb::int_(1)).equal(nb::int_(1));
+      return from_python(flat ? nb::borrow(value_) : value_.attr("reshape")(-1), name, Strides::kKeep);
+    });
   }
 
   template <class Flag>
@@ -122,7 +130,8 @@ DispatchOptions dispatch_options(const nb::dict& keywords, Device device) {
         is.flag("exact", options.exact) || is.integer("experts", options.experts) ||
         is.integer("max_tokens", options.max_tokens) || is.integer("capacity", options.capacity) ||
         is.tensor("expert_load", options.expert_load, Strides::kKeep) ||
-        is.tensor("expert_map", options.expert_map, Strides::kContiguous);
+        is.tensor("expert_map", options.expert_map, Strides::kContiguous) ||
+        is.scalar("global_scale", options.global_scale) || is.flag("tiled_scales", options.tiled_scales);
     if (!known) is.unknown("dispatch");
   }
   options.stream = current_stream(device);

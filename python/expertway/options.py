@@ -9,9 +9,14 @@ from torch import Tensor
 class DispatchOptions(TypedDict, total=False):
     scales: Tensor | None
     """[tokens, any] of 4-byte elements with any strides, for rows that are already quantised."""
-    quantize: Literal["fp8"] | None
-    """Casts to E4M3 on the way, with a scale per 128 channels."""
+    quantize: Literal["fp8", "mxfp8", "nvfp4"] | None
+    """Casts on the way, with a scale per 128, 32 or 16 channels."""
     scale_format: Literal["float", "pow2", "ue8m0"] | None
+    """For "fp8"."""
+    global_scale: Tensor | None
+    """For "nvfp4": one float32, which multiplies the rows before the cast. The default is 1."""
+    tiled_scales: bool | None
+    """In the tiles of 128 rows that Blackwell's block-scaled products take."""
     column_major_scales: bool | None
     """Row stride 1, and a column stride of the rows rounded up to 4."""
     zero: Literal["none", "gaps", "unused"] | None

@@ -66,8 +66,9 @@ struct Call : Launch {
 
 /// What chooses among the instantiations of a GPU kernel.
 struct KernelVariant {
-  DType dtype;
-  bool aligned;
+  DType dtype = DType::kBFloat16;
+  bool aligned = false;
+  bool extra_formats = false;  // They have kernels of their own, so that they cost the usual calls nothing.
 };
 
 struct RoutedCall : Call {
@@ -79,6 +80,7 @@ struct RoutedCall : Call {
   int tail_offset = 0;                  // Of the words that travel in a slot beside the row.
   bool decode = false;                  // The GPU's single-round kernels run it.
   bool aligned = false;                 // Every row starts and ends on a multiple of 16 bytes.
+  bool extra_formats = false;           // A block format, or tiled scales.
   Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
   Scratch<Share> share;
   Scratch<Source> sources;
@@ -91,7 +93,7 @@ struct RoutedCall : Call {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
-  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned}; }
+  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extra_formats}; }
 };
 
 inline constexpr int kDecodeIdsPerWord = 4;
@@ -117,12 +119,14 @@ struct Ids {
 struct DispatchCall : RoutedCall {
   static constexpr int kTileChoices = 256;
   static_assert(kTileChoices >= kMaxTopk);
+  static constexpr int kScaleTileRows = 128;
 
   const std::byte* x = nullptr;
   int64_t x_stride = 0;
-  int x_row_bytes = 0;
-  bool cast = false;
+  int slab_rows = 0;  // Zero in other layouts.
+  Quantize quantize = Quantize::kNone;
   ScaleFormat scale_format = ScaleFormat::kFloat;
+  bool tiled_scales = false;
   const uint32_t* scales = nullptr;
   int64_t scale_row_stride = 0;
   int64_t scale_column_stride = 0;
@@ -166,6 +170,10 @@ struct DispatchCall : RoutedCall {
   Scratch<int32_t> bases;    // [ranks, count columns]
   Scratch<int32_t> counts;   // [count columns]
   Scratch<int32_t> offsets;  // [count columns]
+
+  const float* global_scale = nullptr;
+
+  [[nodiscard]] EXPERTWAY_SHARED bool casts() const { return quantize != Quantize::kNone; }
 };
 
 struct CombineCall : RoutedCall {

@@ -2,7 +2,7 @@
 
 #include "core/argument.hpp"
 #include "core/dispatch_outputs.hpp"
-#include "core/fp8_scale.hpp"
+#include "core/formats.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
 #include "core/routing_memory.hpp"
@@ -31,6 +31,7 @@ class DispatchOperation final : public Operation<Batch> {
     }
     read_rows();
     read_scales();
+    read_block_options();
     read_weights();
     room_ = check_given_outputs(engine(), routing(), format_, options_);
     divide_work();
@@ -147,32 +148,39 @@ class DispatchOperation final : public Operation<Batch> {
     const int64_t hidden = engine().config().hidden;
     const Argument x("x", x_, device());
     x.shape("[tokens, hidden]", {routing().tokens, hidden > 0 ? hidden : Argument::kAny}).dense_rows();
-    call_.cast = options_.quantize == Quantize::kFp8;
-    if (call_.cast) x.dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
-    format_.dtype = call_.cast ? DType::kFloat8E4M3 : x_.dtype;
-    format_.width = x_.shape[1];
-    require(format_.width >= 1 && format_.width <= kMaxRowBytes / size_of(x_.dtype),
-            "x has {} columns; a row is from 1 element to {} bytes", format_.width, kMaxRowBytes);
+    call_.quantize = options_.quantize;
+    if (call_.casts()) x.dtype({DType::kBFloat16, DType::kFloat16, DType::kFloat32});
+    const int64_t columns = x_.shape[1];
+    require(columns >= 1 && columns <= kMaxRowBytes / size_of(x_.dtype),
+            "x has {} columns; a row is from 1 element to {} bytes", columns, kMaxRowBytes);
+    const int per_byte = values_per_byte(call_.quantize);
+    require(columns % per_byte == 0, "x has {} columns; nvfp4 packs pairs, so it needs an even number", columns);
+    format_.dtype = !call_.casts() ? x_.dtype : (per_byte == 1 ? DType::kFloat8E4M3 : DType::kUInt8);
+    format_.width = columns / per_byte;
     call_.x = x_.as<std::byte>();
     call_.dtype = x_.dtype;
     call_.x_stride = x_.strides[0] * size_of(x_.dtype);
-    call_.x_row_bytes = static_cast<int>(format_.width * size_of(x_.dtype));
     call_.row_bytes = static_cast<int>(format_.width * size_of(format_.dtype));
     call_.aligned = rows_aligned(x_) && call_.row_bytes % 16 == 0;
-    call_.fields[kDType] = static_cast<uint32_t>(format_.dtype);
+    // A rank that casts to FP8 may meet one whose rows already are.
+    call_.fields[kDType] =
+        dtype_field(format_.dtype, is_block_format(call_.quantize) ? call_.quantize : Quantize::kNone);
   }
 
   void read_scales() {
     const Tensor& scales = options_.scales;
-    require(!(call_.cast && scales), "both scales and quantize were given; rows with scales are already quantised");
-    require(call_.cast || options_.scale_format == ScaleFormat::kFloat, "scale_format was given without quantize");
-    format_.has_scales = call_.cast || scales;
-    if (call_.cast) {
-      const bool packed = options_.scale_format == ScaleFormat::kUe8m0;
+    require(!(call_.casts() && scales), "both scales and quantize were given; rows with scales are already quantised");
+    require(call_.casts() || options_.scale_format == ScaleFormat::kFloat, "scale_format was given without quantize");
+    const bool blocks = is_block_format(call_.quantize);
+    require(!blocks || options_.scale_format == ScaleFormat::kFloat,
+            "scale_format was given, but {} has its own; it is only for fp8", name_of(call_.quantize));
+    format_.has_scales = call_.casts() || scales;
+    if (call_.casts()) {
+      const bool packed = blocks || options_.scale_format == ScaleFormat::kUe8m0;
+      const int groups = divide_up(static_cast<int>(x_.shape[1]), group_of(call_.quantize));
       format_.scale_dtype = packed ? DType::kInt32 : DType::kFloat32;
-      format_.scale_words = divide_up<int64_t>(format_.width, packed ? 4 * kScaleGroup : kScaleGroup);
-      if (packed)
-        call_.spare_scale_bytes = 4 * static_cast<int>(format_.scale_words) - divide_up(call_.row_bytes, kScaleGroup);
+      format_.scale_words = packed ? divide_up(groups, 4) : groups;
+      if (packed) call_.spare_scale_bytes = round_up(groups, 4) - groups;
     } else if (scales) {
       Argument("scales", scales, device())
           .dtype({DType::kFloat32, DType::kInt32, DType::kUInt32})
@@ -189,6 +197,22 @@ class DispatchOperation final : public Operation<Batch> {
     call_.scale_words = static_cast<int>(format_.scale_words);
     call_.fields[kScaleWords] = call_.scale_words;
     call_.fields[kScaleFormat] = static_cast<uint32_t>(options_.scale_format);
+  }
+
+  void read_block_options() {
+    if (options_.global_scale) {
+      require(call_.quantize == Quantize::kNvfp4, "global_scale was given, but quantize is {}; it is only for nvfp4",
+              name_of(call_.quantize));
+      Argument("global_scale", options_.global_scale, device()).dtype({DType::kFloat32}).shape("one number", {1});
+      call_.global_scale = options_.global_scale.as<float>();
+    }
+    if (options_.tiled_scales) {
+      require(is_block_format(call_.quantize) || options_.scales,
+              "tiled_scales is set, but quantize is {}; it needs mxfp8, nvfp4 or scales", name_of(call_.quantize));
+      require(!options_.column_major_scales, "tiled_scales and column_major_scales are both set; choose one");
+    }
+    call_.tiled_scales = options_.tiled_scales;
+    call_.extra_formats = is_block_format(call_.quantize) || call_.tiled_scales;
   }
 
   void read_weights() {
@@ -236,10 +260,11 @@ class DispatchOperation final : public Operation<Batch> {
   void cut_rows() {
     const PieceSizes& pieces = engine().capabilities().pieces(call_);
     // The cast writes its own scales.
-    call_.stages_tail = call_.weight_words > 0 || (call_.cast ? call_.spare_scale_bytes : call_.scale_words) > 0;
+    call_.stages_tail = call_.weight_words > 0 || (call_.casts() ? call_.spare_scale_bytes : call_.scale_words) > 0;
     call_.pulls_tail = call_.scale_words + call_.weight_words > 0 || call_.compact();
-    call_.stage_cut = plan_cut(call_.row_bytes, 0, call_.cast ? pieces.cast_elements : pieces.copy_bytes,
-                               call_.stages_tail && (call_.cast || !pieces.tail_with_row));
+    const int cast_bytes = pieces.cast_elements / values_per_byte(call_.quantize);
+    call_.stage_cut = plan_cut(call_.row_bytes, 0, call_.casts() ? cast_bytes : pieces.copy_bytes,
+                               call_.stages_tail && (call_.casts() || !pieces.tail_with_row));
     for (int parts_log2 = 0; parts_log2 <= Share::kMostPartsLog2; ++parts_log2) {
       call_.cuts[parts_log2] =
           plan_cut(call_.row_bytes, parts_log2, pieces.copy_bytes, call_.pulls_tail && !pieces.tail_with_row);

@@ -37,6 +37,14 @@ Tensor column_major(Tensor scales) {
   return scales;
 }
 
+/// Its shape only gives the size. `DispatchRows::scale` has the order.
+Tensor tiled(Tensor scales) {
+  const int64_t rows = round_up<int64_t>(scales.shape[scales.dims - 2], DispatchCall::kScaleTileRows);
+  const int64_t words = scales.shape[scales.dims - 1];
+  return scales.dims == 3 ? Tensor::view(nullptr, scales.dtype, scales.device, {scales.shape[0], rows, words})
+                          : Tensor::view(nullptr, scales.dtype, scales.device, {rows, words});
+}
+
 Tensor given_or_new(const Engine& engine, Tensor given, const Tensor& wanted, Stream stream) {
   if (!given) return engine.allocate(wanted, stream);
   given.shape = wanted.shape;
@@ -57,6 +65,11 @@ std::optional<int64_t> check_given_outputs(const Engine& engine, const Routing& 
     const Argument out("out_scales", options.out_scales, engine.config().device);
     const int64_t scale_rows =
         check_rows(out.dtype({format.scale_dtype}), options.out_scales, routing, format.scale_words);
+    if (options.tiled_scales) {
+      out.contiguous();
+      require(scale_rows % DispatchCall::kScaleTileRows == 0, "out_scales has {} rows; tiles need a multiple of {}",
+              scale_rows, DispatchCall::kScaleTileRows);
+    }
     rows = std::min(rows.value_or(scale_rows), scale_rows);
   }
   return rows;
@@ -83,6 +96,7 @@ void place_outputs(const Engine& engine, const Routing& routing, const RowFormat
           "the output would have {} rows{}; the limit is {} in all", routing.rows, slabs ? " per expert" : "",
           INT32_MAX);
   call.rows = static_cast<int>(routing.rows);
+  call.slab_rows = slabs ? call.rows : 0;
 
   batch.x = given_or_new(engine, options.out, describe_rows(engine, routing, format.dtype, format.width), stream);
   call.out = batch.x.as<std::byte>();
@@ -95,12 +109,14 @@ void place_outputs(const Engine& engine, const Routing& routing, const RowFormat
   call.clears = call.zero != Zero::kNone || (call.compact() && !routing.exact);
 
   if (format.has_scales) {
-    const Tensor scales = describe_rows(engine, routing, format.scale_dtype, format.scale_words);
-    batch.scales =
-        given_or_new(engine, options.out_scales, options.column_major_scales ? column_major(scales) : scales, stream);
+    Tensor scales = describe_rows(engine, routing, format.scale_dtype, format.scale_words);
+    if (options.column_major_scales) scales = column_major(scales);
+    if (options.tiled_scales) scales = tiled(scales);
+    batch.scales = given_or_new(engine, options.out_scales, scales, stream);
     call.out_scales = batch.scales.as<uint32_t>();
     call.out_scale_strides = row_strides(batch.scales, routing.rows, 1);
-    call.out_scale_column_stride = batch.scales.strides[batch.scales.dims - 1];
+    call.out_scale_column_stride =
+        options.tiled_scales ? DispatchCall::kScaleTileRows : batch.scales.strides[batch.scales.dims - 1];
   }
   if (call.compact()) {
     batch.ids = engine.allocate(routing.id_dtype, {routing.rows, routing.topk}, stream);

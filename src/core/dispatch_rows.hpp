@@ -25,9 +25,9 @@ class DispatchRows {
         if (call_.stages_tail && piece + 1 == cut.items.value)
           stage_tail(tokens.first + index, slot + call_.tail_offset);
       };
-      if (!call_.cast) return copy(Copy::kToSlot, row, bytes, 1, [&](int) { return slot; }, tail);
+      if (!call_.casts()) return copy(Copy::kToSlot, row, bytes, 1, [&](int) { return slot; }, tail);
       if (bytes.count == 0) return tail();
-      team_.cast(slot, slot + call_.tail_offset, row, call_.dtype, bytes, call_.scale_format);
+      team_.cast(call_, slot, slot + call_.tail_offset, row, bytes);
     });
   }
 
@@ -93,6 +93,12 @@ class DispatchRows {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED uint32_t& scale(int row, int expert, int word) const {
+    if (Team::kExtraFormats && call_.tiled_scales) {
+      // A tile is one word of 128 rows, in which rows that are 32 apart are neighbours.
+      const int in_tile = (row - expert * call_.slab_rows) & (DispatchCall::kScaleTileRows - 1);
+      return call_.out_scales[call_.out_scale_strides.offset(row - in_tile, expert) +
+                              (word * DispatchCall::kScaleTileRows + (in_tile & 31) * 4 + (in_tile >> 5))];
+    }
     return call_.out_scales[call_.out_scale_strides.offset(row, expert) + word * call_.out_scale_column_stride];
   }
 
@@ -112,7 +118,7 @@ class DispatchRows {
 
   EXPERTWAY_SHARED void stage_tail(int64_t token, std::byte* tail) const {
     const int scales = call_.scale_words;
-    const int given = call_.cast ? 0 : scales;
+    const int given = call_.casts() ? 0 : scales;
     move_words(
         {scales - given, given + call_.weight_words},
         [&](int word) {
@@ -123,6 +129,25 @@ class DispatchRows {
     each_lane(team_, call_.spare_scale_bytes, [&](int spare) { tail[4 * scales - 1 - spare] = {}; });
   }
 
+  /// With enough loads in flight that a usual row's scales take one trip to memory. NVFP4 has twice as many as FP8.
+  EXPERTWAY_SHARED void pull_scales(const uint32_t* tail, const Target* targets, int rows) const {
+    constexpr int kInFlight = Team::kExtraFormats ? 4 : 2;
+    const int scales = call_.scale_words;
+    EXPERTWAY_NO_UNROLL
+    for (int word = team_.lane(); word < scales; word += kInFlight * Team::kLanes) {
+      const auto exists = [&](int i) { return i == 0 || word + i * Team::kLanes < scales; };
+      uint32_t values[kInFlight];  // NOLINT(*-avoid-c-arrays): std::array's members are host functions.
+      for (int i = 0; i < kInFlight; ++i) values[i] = exists(i) ? tail[word + i * Team::kLanes] : 0;
+      EXPERTWAY_NO_UNROLL
+      for (int nth = 0; nth < rows; ++nth) {
+        uint32_t* to = &scale(targets[nth].route.row, targets[nth].route.expert, word);
+        for (int i = 0; i < kInFlight; ++i) {
+          if (exists(i)) to[call_.out_scale_column_stride * i * Team::kLanes] = values[i];
+        }
+      }
+    }
+  }
+
   EXPERTWAY_SHARED void pull_tail(const uint32_t* tail, const Target* targets, int rows) const {
     const int scales = call_.scale_words;
     const bool weighted = call_.weight_words > 0;
@@ -130,18 +155,7 @@ class DispatchRows {
     // Asked for now, so that it arrives with the scales.
     const int column = call_.compact() ? team_.lane() : targets[smaller(team_.lane(), rows - 1)].route.column;
     const uint32_t first_weight = weight(column);
-    EXPERTWAY_NO_UNROLL
-    for (int word = team_.lane(); word < scales; word += 2 * Team::kLanes) {
-      const bool two = word + Team::kLanes < scales;
-      const uint32_t first = tail[word];
-      const uint32_t second = two ? tail[word + Team::kLanes] : 0;
-      EXPERTWAY_NO_UNROLL
-      for (int nth = 0; nth < rows; ++nth) {
-        uint32_t* to = &scale(targets[nth].route.row, targets[nth].route.expert, word);
-        *to = first;
-        if (two) to[Team::kLanes * call_.out_scale_column_stride] = second;
-      }
-    }
+    pull_scales(tail, targets, rows);
     if (call_.compact()) {
       each_lane(team_, call_.topk.value, [&](int index) {
         write_compact_column(targets, index, index < Team::kLanes ? first_weight : weight(index));

@@ -6,8 +6,9 @@
 #include <array>
 #include <string>
 #include <string_view>
+#include <tuple>
 
-#include "expertway/options.hpp"
+#include "core/formats.hpp"
 
 namespace expertway {
 namespace {
@@ -29,6 +30,16 @@ std::string field_name(int field) {
               "exact", "max_tokens");
 }
 
+std::string dtype_name(int64_t dtype) {
+  return dtype >= 0 && dtype < kDTypeCount ? std::string(name_of(static_cast<DType>(dtype))) : std::to_string(dtype);
+}
+
+/// From the `kDType` field.
+std::string quantize_name(int64_t value) {
+  if (value == dtype_field(DType::kFloat8E4M3, Quantize::kNone)) return std::string(name_of(Quantize::kFp8));
+  return std::apply([&](auto... names) { return pick(value >> kQuantizeShift, names...); }, kQuantizeNames);
+}
+
 std::string field_value(int field, int64_t value) {
   switch (field) {
     case kKind:
@@ -38,8 +49,7 @@ std::string field_value(int field, int64_t value) {
     case kBatch:
       return fmt::format("the batch of call {}", last_of(value));
     case kDType:
-      return value >= 0 && value < kDTypeCount ? std::string(name_of(static_cast<DType>(value)))
-                                               : std::to_string(value);
+      return dtype_name(value % (1 << kQuantizeShift));
     case kScaleFormat:
       return pick(value, "float", "pow2", "ue8m0");
     case kWeights:
@@ -74,6 +84,11 @@ std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_vi
         return {ErrorCode::kMismatch,
                 fmt::format("ranks disagree about the batch: those of ranks {} and {} come from different exchanges",
                             rank, fault.peer)};
+      }
+      if (fault.detail == kDType && fault.limit >> kQuantizeShift != fault.value >> kQuantizeShift) {
+        return {ErrorCode::kMismatch,
+                fmt::format("ranks disagree about quantize: rank {} has {}, and rank {} has {}", rank,
+                            quantize_name(fault.limit), fault.peer, quantize_name(fault.value))};
       }
       return {ErrorCode::kMismatch,
               fmt::format("ranks disagree about {}: rank {} has {}, and rank {} has {}", field_name(fault.detail), rank,

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "expertway/error.hpp"
+#include "expertway/options.hpp"
 
 namespace expertway {
 
@@ -31,6 +32,12 @@ enum Field : uint8_t {
   kFieldCount,
   kOrigin = kTokenLimit,  // In its place in a replay or combine: the exchange that made the batch.
 };
+
+/// The `kDType` field also has any format that the type does not tell, since the header has no word to spare.
+inline constexpr unsigned kQuantizeShift = 8;
+constexpr uint32_t dtype_field(DType dtype, Quantize quantize) {
+  return static_cast<uint32_t>(dtype) | static_cast<uint32_t>(quantize) << kQuantizeShift;
+}
 
 /// The value of the `kWeights` field.
 enum class Weights : uint8_t { kNone, kWithDispatch, kAtCombine };

@@ -40,9 +40,8 @@ void sum_rows(std::byte* to, std::span<const WeightedRow> terms, DType dtype, si
   fastest().sum(to, terms, dtype, elements, bypass_cache);
 }
 
-void cast_row(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements,
-              ScaleFormat format) {
-  fastest().cast(to, scales, from, dtype, elements, format);
+void cast_row(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements, const Cast& how) {
+  fastest().cast(to, scales, from, dtype, elements, how);
 }
 
 void finish_stores() { finish_streams(); }

@@ -20,10 +20,15 @@ void copy_row(std::byte* to, const std::byte* from, size_t bytes, bool bypass_ca
 /// `dtype` is BF16, FP16 or FP32.
 void sum_rows(std::byte* to, std::span<const WeightedRow> terms, DType dtype, size_t elements, bool bypass_cache);
 
-/// Casts to E4M3 (nearest even, saturating, NaN to 0x7F) with an `Fp8Scale` per 128 elements; the last group may be
-/// short.
-void cast_row(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements,
-              ScaleFormat format);
+struct Cast {
+  Quantize quantize;
+  ScaleFormat scale_format = ScaleFormat::kFloat;
+  const float* global_scale = nullptr;
+};
+
+/// Casts to a format of core/formats.hpp: to nearest even, saturating, and in E4M3 with NaN as 0x7F. The last group may
+/// be short, but not the last byte.
+void cast_row(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements, const Cast& how);
 
 void finish_stores();
 

@@ -5,11 +5,10 @@
 #include <chrono>
 #include <cstring>
 
-#include "core/fp8_scale.hpp"
 #include "core/progress.hpp"
 #include "cpu/backoff.hpp"
 #include "cpu/interruption.hpp"
-#include "cpu/rows.hpp"
+#include "cpu/pieces.hpp"
 
 namespace expertway::cpu {
 
@@ -18,6 +17,7 @@ class Team {
   static constexpr int kWarps = 1;
   static constexpr int kLanes = 1;
   static constexpr bool kTailWithRow = true;
+  static constexpr bool kExtraFormats = true;
   static constexpr bool kCrosses = false;
 
   /// `call` is null for a launch that involves no peer.
@@ -83,9 +83,8 @@ class Team {
     }
   }
 
-  static void cast(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, Range elements,
-                   ScaleFormat format) {
-    cast_row(to, scales, from, dtype, elements.count, format);
+  static void cast(const DispatchCall& call, std::byte* slot, std::byte* scales, const std::byte* row, Range bytes) {
+    cast_piece(call, slot, scales, row, bytes);
   }
 
   void sum(Copy kind, std::byte* to, DType dtype, Range bytes, const Term* terms, int count) {

@@ -36,7 +36,9 @@ inline constexpr auto kVariants = std::to_array<KernelVariant>({{DType::kBFloat1
                                                                 {DType::kFloat16, true},
                                                                 {DType::kFloat16, false},
                                                                 {DType::kFloat32, true},
-                                                                {DType::kFloat32, false}});
+                                                                {DType::kFloat32, false},
+                                                                {.aligned = true, .extra_formats = true},
+                                                                {.aligned = false, .extra_formats = true}});
 
 const void* dispatch_kernel(KernelVariant variant);
 const void* combine_kernel(KernelVariant variant);

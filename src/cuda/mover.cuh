@@ -2,23 +2,15 @@
 // the bytes that it has in flight.
 #pragma once
 
-#include <cuda_fp8.h>
-
-#include "core/fp8_scale.hpp"
-#include "core/indexing.hpp"
-#include "core/jobs.hpp"
+#include "core/calls.hpp"
 #include "core/team.hpp"
-#include "core/window.hpp"
+#include "cuda/casts.cuh"
 #include "cuda/kernels.hpp"
-#include "cuda/vectors.cuh"
 
 namespace expertway::cuda {
 
 // NOLINTBEGIN(bugprone-implicit-widening-of-multiplication-result): offsets are under kMaxRowBytes, and
 // 64-bit arithmetic is slow on the GPU.
-
-inline constexpr int kWarpLanes = 32;
-inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 /// `Element` is the type that is summed or cast. The decode kernels have more warps, with fewer registers each.
 template <class Element, bool kAligned, bool kDecode>
@@ -26,8 +18,9 @@ class Mover {
  public:
   static constexpr PieceSizes kPieces = kDecode ? kDecodePieces : kStreamingPieces;
   static constexpr bool kTailWithRow = kPieces.tail_with_row;
+  static constexpr bool kExtraFormats = false;
 
-  __device__ static int lane() { return static_cast<int>(threadIdx.x % kWarpLanes); }
+  __device__ static int lane() { return lane_index(); }
 
   /// `meanwhile` runs while the loads are in flight.
   template <class Target, class Meanwhile>
@@ -54,57 +47,9 @@ class Mover {
     }
   }
 
-  /// `to` is a slot, so it is aligned and padded.
-  __device__ __forceinline__ void cast(std::byte* to, std::byte* scales, const std::byte* from, DType /*dtype*/,
-                                       Range elements, ScaleFormat format) const {
-    constexpr int kPerLane = Floats<Element>::kCount;
-    constexpr int kPerStep = kPerLane * kWarpLanes;
-    constexpr int kVectors = kPieces.cast_elements / kPerStep;
-    constexpr int kGroupLanes = kScaleGroup / kPerLane;
-    constexpr int kSize = sizeof(Element);
-    const int first = elements.first + lane() * kPerLane;
-    const int left = elements.count - lane() * kPerLane;
-    uint4 vectors[kVectors];
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      vectors[i] = i * kPerStep < left ? load_vector<kAligned>(from + (first + i * kPerStep) * kSize,
-                                                               (left - i * kPerStep) * kSize, Keep::kBriefly)
-                                       : uint4{};
-    }
-    // A stage at a time over all the vectors, so that their shuffles overlap.
-    float amax[kVectors] = {};
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) amax[i] = largest_magnitude<Element>(vectors[i]);
-#pragma unroll
-    for (int distance = kGroupLanes / 2; distance > 0; distance /= 2) {
-#pragma unroll
-      for (float& mine : amax) mine = fmaxf(mine, __shfl_xor_sync(kAllLanes, mine, distance));
-    }
-    // Lane i of a group works out vector i's scale, so a warp divides once.
-    const int turn = lane() % kGroupLanes;
-    float my_amax = amax[0];
-#pragma unroll
-    for (int i = 1; i < kVectors; ++i) my_amax = turn == i ? amax[i] : my_amax;
-    const Fp8Scale scale = Fp8Scale::of(fmaxf(my_amax, 0), format);
-    const int group_start = (lane() - turn) * kPerLane + turn * kPerStep;
-    if (turn < kVectors && group_start < elements.count) {
-      scale.store(scales, (elements.first + group_start) / kScaleGroup, format);
-    }
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const float factor = __shfl_sync(kAllLanes, scale.factor, i, kGroupLanes);
-      const auto floats = Floats<Element>::from(vectors[i]);
-      struct alignas(kPerLane) {
-        __nv_fp8x2_storage_t pairs[kPerLane / 2];
-      } packed;
-#pragma unroll
-      for (int pair = 0; pair < kPerLane / 2; ++pair) {
-        const float2 scaled{floats.values[2 * pair] * factor, floats.values[2 * pair + 1] * factor};
-        packed.pairs[pair] = __nv_cvt_float2_to_fp8x2(scaled, __NV_SATFINITE, __NV_E4M3);
-      }
-      using Packed = std::conditional_t<kPerLane == 8, uint2, uint32_t>;
-      if (i * kPerStep < left) *reinterpret_cast<Packed*>(to + first + i * kPerStep) = bits_as<Packed>(packed);
-    }
+  __device__ __forceinline__ void cast(const DispatchCall& call, std::byte* slot, std::byte* scales,
+                                       const std::byte* row, Range bytes) const {
+    cast_piece<Element, kAligned, kPieces.cast_elements>(Fp8{call.scale_format}, slot, scales, row, bytes);
   }
 
   __device__ __forceinline__ void sum(Copy kind, std::byte* to, DType /*dtype*/, Range bytes, const Term* terms,

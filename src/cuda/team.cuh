@@ -3,18 +3,18 @@
 
 #include <type_traits>
 
-#include "cuda/mover.cuh"
+#include "cuda/format_mover.cuh"
 #include "cuda/signals.cuh"
 
 namespace expertway::cuda {
 
 template <class Element, bool kAligned, int kTeamWarps>
-class Team : public Mover<Element, kAligned, kTeamWarps == kDecodeWarps> {
+class Team : public MoverFor<Element, kAligned, kTeamWarps == kDecodeWarps> {
  public:
   static constexpr int kWarps = kTeamWarps;
   static constexpr int kLanes = kWarpLanes;
   static constexpr bool kCrosses = false;
-  using Mover<Element, kAligned, kTeamWarps == kDecodeWarps>::lane;
+  using MoverFor<Element, kAligned, kTeamWarps == kDecodeWarps>::lane;
 
   __device__ explicit Team(Signals& signals) : signals_(signals) {}
 
@@ -142,6 +142,7 @@ const void* pick_kernel(KernelVariant wanted, Instance instance) {
   const auto pick = [&]<class Element>(Variant<Element, true> variant) {
     return reinterpret_cast<const void*>(wanted.aligned ? instance(variant) : instance(Variant<Element, false>{}));
   };
+  if (wanted.extra_formats) return pick(Variant<ExtraFormats, true>{});
   if (wanted.dtype == DType::kFloat32) return pick(Variant<float, true>{});
   if (wanted.dtype == DType::kFloat16) return pick(Variant<__half, true>{});
   return pick(Variant<__nv_bfloat16, true>{});

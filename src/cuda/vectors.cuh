@@ -10,6 +10,10 @@
 namespace expertway::cuda {
 
 inline constexpr int kVectorBytes = 16;
+inline constexpr int kWarpLanes = 32;
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
 
 __device__ __noinline__ inline uint4 load_bytes(const std::byte* from, int bytes) {
   uint32_t words[4] = {};
@@ -102,17 +106,27 @@ struct Floats {
   }
 };
 
-/// Ignores NaN, unless every element is one.
-template <class Element>
+/// What a NaN does to a maximum. One that is ignored is still the result if there is nothing else.
+enum class Nan : uint8_t { kIgnored, kSpreads };
+
+template <Nan kNan>
+__device__ __forceinline__ float greater(float a, float b) {
+  return kNan == Nan::kSpreads ? max_or_nan(a, b) : fmaxf(a, b);
+}
+
+template <class Element, Nan kNan>
 __device__ __forceinline__ float largest_magnitude(uint4 vector) {
   if constexpr (std::is_same_v<Element, float>) {
     const auto size = [](uint32_t word) { return fabsf(__uint_as_float(word)); };
-    return fmaxf(fmaxf(size(vector.x), size(vector.y)), fmaxf(size(vector.z), size(vector.w)));
+    return greater<kNan>(greater<kNan>(size(vector.x), size(vector.y)), greater<kNan>(size(vector.z), size(vector.w)));
   } else {
     using Pair = std::conditional_t<std::is_same_v<Element, __half>, __half2, __nv_bfloat162>;
     const auto size = [](uint32_t word) { return __habs2(bits_as<Pair>(word)); };
-    const Pair pair = __hmax2(__hmax2(size(vector.x), size(vector.y)), __hmax2(size(vector.z), size(vector.w)));
-    return __hmax(pair.x, pair.y);
+    const auto most = [](const Pair& a, const Pair& b) {
+      return kNan == Nan::kSpreads ? __hmax2_nan(a, b) : __hmax2(a, b);
+    };
+    const Pair pair = most(most(size(vector.x), size(vector.y)), most(size(vector.z), size(vector.w)));
+    return kNan == Nan::kSpreads ? __hmax_nan(pair.x, pair.y) : __hmax(pair.x, pair.y);
   }
 }
 

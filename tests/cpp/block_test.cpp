@@ -65,9 +65,12 @@ TEST_P(Block, RoundTripsMatchTheReferenceWithAsManyThreadsAsAGpu) {
                             .mode = mode,
                             .carry_on = carry_on,
                             .seeds = {0}});
-    run_round_trips(
-        group,
-        {.layout = Layout::kCompact, .fp8 = true, .hidden = 1200, .mode = mode, .carry_on = carry_on, .seeds = {0}});
+    run_round_trips(group, {.layout = Layout::kCompact,
+                            .quantize = Quantize::kFp8,
+                            .hidden = 1200,
+                            .mode = mode,
+                            .carry_on = carry_on,
+                            .seeds = {0}});
   });
 }
 

@@ -56,6 +56,43 @@ Row random_row(std::mt19937& random, const Format& format, size_t length) {
   return row;
 }
 
+/// Values, then scales.
+using Cast = std::pair<Bytes, Bytes>;
+
+Cast to_mxfp8(const Row& row) {
+  Cast cast;
+  for (size_t first = 0; first < row.size(); first += 32) {
+    const auto group = std::span(row).subspan(first, std::min<size_t>(32, row.size() - first));
+    float amax = 0;
+    for (const double value : group) amax = std::fmax(amax, std::abs(static_cast<float>(value)));
+    int exponent = -126;
+    while (exponent < 126 && std::ldexp(1.0F, exponent) < amax * (1.0F / 448)) ++exponent;
+    cast.second.push_back(static_cast<std::byte>(exponent + 127));
+    for (const double value : group)
+      cast.first.push_back(static_cast<std::byte>(kE4m3.code_of(std::ldexp(value, -exponent))));
+  }
+  return cast;
+}
+
+Cast to_nvfp4(const Row& row, float global) {
+  Cast cast{Bytes(row.size() / 2), {}};
+  for (size_t first = 0; first < row.size(); first += 16) {
+    const size_t end = std::min(first + 16, row.size());
+    float amax = 0;
+    for (size_t i = first; i < end && !std::isnan(amax); ++i) {
+      if (!(std::abs(row[i]) <= amax)) amax = static_cast<float>(std::abs(row[i]));
+    }
+    const uint32_t code = kE4m3.code_of(global * (amax * (1.0F / 6)));
+    cast.second.push_back(static_cast<std::byte>(code));
+    const auto scale = static_cast<float>(kE4m3.value_of(code));
+    for (size_t i = first; i < end && scale > 0; ++i) {
+      const uint32_t size = kE2m1.code_of(std::abs(static_cast<float>(row[i])) * (global / scale));
+      cast.first[i / 2] |= static_cast<std::byte>((size + (std::signbit(row[i]) ? 8 : 0)) << (i % 2 * 4));
+    }
+  }
+  return cast;
+}
+
 class Rows : public testing::TestWithParam<cpu::RowKernels> {
  protected:
   static void check_sum(const Format& format, size_t length, const std::vector<Row>& rows,
@@ -105,12 +142,30 @@ class Rows : public testing::TestWithParam<cpu::RowKernels> {
     Guarded input(format.encode(row), offset * format.bytes);
     Guarded out(row.size(), offset);
     Guarded out_scales(expected_scales.size(), 4 * offset);
-    GetParam().cast(out.data(), out_scales.data(), input.data(), format.dtype, row.size(), scale_format);
+    GetParam().cast(out.data(), out_scales.data(), input.data(), format.dtype, row.size(),
+                    {Quantize::kFp8, scale_format});
     ASSERT_EQ(out_scales.contents(), expected_scales);
     const Bytes actual = out.contents();
     for (size_t i = 0; i < row.size(); ++i) {
       ASSERT_EQ(static_cast<uint32_t>(actual[i]), kE4m3.code_of(scaled[i]))
           << name_of(format.dtype) << " element " << i << " of " << row.size() << " is " << row[i];
+    }
+  }
+
+  static void check_block_cast(const Format& format, const Row& row, const cpu::Cast& how, size_t offset = 0) {
+    const auto [values, scales] = how.quantize == Quantize::kMxfp8 ? to_mxfp8(row) : to_nvfp4(row, *how.global_scale);
+    Guarded input(format.encode(row), offset * format.bytes);
+    Guarded out(values.size(), offset);
+    Guarded out_scales(scales.size(), offset);
+    GetParam().cast(out.data(), out_scales.data(), input.data(), format.dtype, row.size(), how);
+    ASSERT_EQ(out_scales.contents(), scales) << name_of(format.dtype);
+    ASSERT_EQ(out.contents(), values) << name_of(format.dtype);
+  }
+
+  static void check_block_casts(const Format& format, const Row& row, size_t offset = 0) {
+    check_block_cast(format, row, {Quantize::kMxfp8}, offset);
+    for (const float global : {1.0F, 3001.7F}) {
+      check_block_cast(format, row, {.quantize = Quantize::kNvfp4, .global_scale = &global}, offset);
     }
   }
 };
@@ -190,6 +245,29 @@ TEST_P(Rows, CastsAnyLengthAndAlignmentAndSpecialValues) {
       for (const Row& row : {Row(130, 0.0), Row(130, kNan), Row{-0.0, kNan, 3}, Row{1, -kInfinity, -1, kInfinity}}) {
         check_cast(format, row, scale_format);
       }
+    }
+  }
+}
+
+TEST_P(Rows, CastsEverySixteenBitValueToBlockFormats) {
+  for (const Format& format : {kBFloat16, kFloat16}) check_block_casts(format, every_value(format));
+}
+
+TEST_P(Rows, Nvfp4RoundsAtAndAroundEveryTie) {
+  for (uint32_t code = 0; code < kE2m1.largest_code; ++code) {
+    const auto tie = static_cast<float>((kE2m1.value_of(code) + kE2m1.value_of(code + 1)) / 2);
+    check_block_casts(kFloat32, {6, tie, -tie, std::nextafter(tie, 0.0F), std::nextafter(tie, 6.0F), 0});
+  }
+}
+
+TEST_P(Rows, CastsAnyLengthAndAlignmentAndSpecialValuesToBlockFormats) {
+  std::mt19937 random(4);
+  for (const Format& format : kFormats) {
+    for (const size_t length : kLengths) {
+      for (const size_t offset : {0, 1}) check_block_casts(format, random_row(random, format, 2 * length), offset);
+    }
+    for (const Row& row : {Row(34, 0.0), Row(34, kNan), Row{-0.0, kNan, 3, 1}, Row{1, -kInfinity, -0.0, kInfinity}}) {
+      check_block_casts(format, row);
     }
   }
 }

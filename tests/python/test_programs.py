@@ -63,6 +63,12 @@ def test_the_round_trip_benchmark_checks_every_mode():
     ]
 
 
+def test_the_round_trip_benchmark_checks_the_other_formats():
+    arguments = ["--device=cpu", "--ranks=2", "--sms=1", "--json", *SMALL, "--mode", "slabs", "compact"]
+    output = output_of(sys.executable, ROOT / "benchmarks/round_trip.py", *arguments, "--format", "mxfp8", "nvfp4")
+    assert [json.loads(line)["format"] for line in output.splitlines()] == ["mxfp8", "nvfp4"] * 2
+
+
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=needs_network)])
 def test_the_cpu_benchmark_checks_both_sides(nodes):
     arguments = ["--json", *SMALL, "--tokens=700", f"--nodes={nodes}"]

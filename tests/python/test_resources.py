@@ -26,7 +26,7 @@ def expected_bytes(trial, peer):
     home_bytes = len(choices) * (row_bytes + 4) if trip.sum == "at_home" else tokens * row_bytes
     values = tokens * trip.topk if trip.layout == "compact" else len(choices)
     return (
-        tokens * (trip.hidden * data.sent.element_size() + scale_bytes + weight_bytes),
+        tokens * (data.sent.shape[1] * data.sent.element_size() + scale_bytes + weight_bytes),
         home_bytes + (4 * values if trip.values else 0),
     )
 
@@ -47,6 +47,7 @@ COUNTED = {
     "several experts on each rank": Trip(topk=12, values="owner"),
     "repeated ids": Trip(routing="repeated", weights="late", layout="slabs", max_tokens=16, capacity=256),
     "cast": Trip(fp8="float", hidden=1000, routing="sparse", weights=None),
+    "nvfp4": Trip(block_format="nvfp4", hidden=1000),
     "compact with values": Trip(layout="compact", fp8="ue8m0", cast_by_caller=True, values="owner", split=True),
     "at home": Trip(sum="at_home", topk=6),
     "streamed": Trip(tokens=(1500, 0, 700, 3), hidden=512, routing="skewed"),

@@ -2,7 +2,7 @@
 
 import torch
 
-from support import cluster, reference
+from support import block_formats, cluster, reference
 from support.compare import assert_same, bits
 from support.memory import patterned
 
@@ -11,7 +11,11 @@ def check_batch(trial):
     trip, batch = trial.trip, trial.batch
     _check_routing(trial)
     _check_rows(trial, "batch.x", batch.x, trial.data.sent, trial.outputs.get("rows"))
-    if trip.fp8:
+    if trip.tiled_scales:
+        rows = trial.row_shape[-1]
+        assert batch.scales.shape[-2] == reference.round_up(rows, 128), f"scales have shape {batch.scales.shape}"
+        _check_rows(trial, "batch.scales", block_formats.from_tiles(batch.scales, rows), trial.data.scales, None)
+    elif trial.data.scales is not None:
         _check_rows(trial, "batch.scales", batch.scales, trial.data.scales, trial.outputs.get("scales"))
         if trip.column_major_scales and not trip.guarded and min(batch.scales.shape[-2:]) > 1:
             expected = (1, reference.round_up(trial.row_shape[-1], 4))

@@ -51,6 +51,8 @@ class Trial:
         self._put("y", self._by_row(data.result(self.placed.token, self.placed.column)))
         if trip.cast_by_caller:
             self._put("scales", data.scales[mine])
+        elif trip.global_scale is not None:
+            self._put("global_scale", torch.tensor([trip.global_scale]))
         if trip.weights:
             self._put("late_weights" if trip.weights == "late" else "weights", data.weights[mine])
         for index, bias in enumerate(data.biases):
@@ -84,12 +86,13 @@ class Trial:
         *slabs, rows = self.row_shape
         if not slabs and trip.max_tokens is None and trip.capacity is None:
             rows += SPARE_ROWS
-        self._add_output("rows", (*slabs, rows, trip.hidden), self.data.sent.dtype)
+        self._add_output("rows", (*slabs, rows, self.data.sent.shape[1]), self.data.sent.dtype)
         self._add_output("out", self.data.x[self.mine].shape, trip.dtype)
         if scales is not None and trip.column_major_scales:
             self._add_output("scales", (*slabs, scales.shape[1], reference.round_up(rows, 4)), scales.dtype)
             self.outputs["scales"] = self.outputs["scales"][..., :rows].mT
         elif scales is not None:
+            rows = reference.round_up(rows, 128) if trip.tiled_scales else rows
             self._add_output("scales", (*slabs, rows, scales.shape[1]), scales.dtype)
 
     def dispatch_arguments(self, replayed=None):
@@ -97,6 +100,7 @@ class Trial:
         options = {
             "scales": self.inputs.get("scales"),
             "column_major_scales": trip.column_major_scales,
+            "tiled_scales": trip.tiled_scales,
             "zero": trip.zero,
             "foreign_weights": trip.foreign_weights,
             "out": self.outputs.get("rows"),
@@ -105,6 +109,8 @@ class Trial:
         }
         if trip.fp8 and not trip.cast_by_caller:
             options |= {"quantize": "fp8", "scale_format": trip.fp8}
+        if trip.block_format and not trip.cast_by_caller:
+            options |= {"quantize": trip.block_format, "global_scale": self.inputs.get("global_scale")}
         if replayed is None:
             names = ("layout", "alignment", "experts", "max_tokens", "capacity")
             options |= {name: getattr(trip, name) for name in names}

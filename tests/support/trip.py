@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from support import reference
+from support import block_formats, reference
 
 LAYOUTS = ("grouped", "slabs", "compact")
 SUMS = ("by_rank", "by_column", "at_home")
@@ -25,6 +25,7 @@ class Trip:
     seed: int = 0
     routing_seed: int | None = None  # By default `seed`.
     any_bits: bool = False  # Rows of random bit patterns, including the largest and the subnormal.
+    special_values: bool = False  # Rows also have NaN, infinities and runs of zeros.
     strided: bool = False  # No input is contiguous or aligned beyond its element.
     guarded: bool = True  # The caller supplies the outputs, between guard patterns.
     split: bool = False
@@ -36,6 +37,9 @@ class Trip:
     capacity: int | None = None
     zero: str = "none"
     fp8: str | None = None  # A scale format.
+    block_format: str | None = None  # In place of `fp8`.
+    global_scale: float | None = None
+    tiled_scales: bool = False
     cast_by_caller: bool = False
     column_major_scales: bool = False
     foreign_weights: bool = False
@@ -91,10 +95,20 @@ class Data:
         self.owner = reference.owners(self.ids, trip.experts, ranks)
         self.generator = torch.Generator().manual_seed(trip.seed + 1_000_003)
         self.x = self._any_bits(total) if trip.any_bits else self._normal(total)
+        if trip.special_values:
+            self._add_special_values()
         # The weight of an unused column must not matter.
         self.weights = torch.randn(self.ids.shape, generator=self.generator).masked_fill(self.ids < 0, torch.nan)
         self.biases = [self._normal(total) for _ in range(trip.biases)]
         self.sent, self.scales = reference.cast_fp8(self.x, trip.fp8) if trip.fp8 else (self.x, None)
+        if trip.block_format:
+            self.sent, self.scales = block_formats.cast(self.x, trip.block_format, trip.global_scale)
+
+    def _add_special_values(self):
+        self.x[::2, 60:130] = 0
+        self.x[1::4, -40:] = -0.0
+        for value in (torch.nan, -torch.nan, torch.inf, -torch.inf):
+            self.x[torch.rand(self.x.shape, generator=self.generator) < 1 / 500] = value
 
     def _normal(self, total):
         """Some rows are small enough to meet the floor of the FP8 scale, and FP16's subnormals."""

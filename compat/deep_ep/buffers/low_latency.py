@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from deep_ep import _nvfp4
 from deep_ep._arguments import Rows, edit_count, join_rows, refuse
 from deep_ep.buffers.base import BufferBase
 from deep_ep.buffers.handles import LowLatencyHandle
 from deep_ep.utils.event import EventOverlap
 from expertway import InvalidArgumentError
+from expertway.options import DispatchOptions
 
 Hook = Callable[[], None] | None
 
@@ -43,14 +45,20 @@ class LowLatencyMode(BufferBase):
         topk_weights: Tensor | None = None,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Returns a slab of rows per local expert, the rows in each, the handle, the event and the hook."""
-        if use_nvfp4 or dispatch_wait_recv_cost_stats is not None or topk_weights is not None:
-            refuse("NVFP4 rows", use_nvfp4=use_nvfp4)
+        if use_ue8m0_for_sf or dispatch_wait_recv_cost_stats is not None or topk_weights is not None:
+            refuse("UE8M0 scales for NVFP4 rows", use_ue8m0_for_sf=use_nvfp4 and use_ue8m0_for_sf)
             refuse(_WAIT_COSTS, dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
             refuse("weights in a low-latency dispatch", topk_weights=topk_weights)
         if async_finish and return_recv_hook:
             raise InvalidArgumentError(_BOTH_FLAGS)
         exchange, max_tokens = self._exchange, num_max_dispatch_tokens_per_rank
         split = async_finish or return_recv_hook
+        cast: DispatchOptions = {}
+        if use_nvfp4:
+            cast = _nvfp4.options(x_global_scale)
+        elif use_fp8:
+            scale_format: Any = "ue8m0" if use_ue8m0 else "pow2" if round_scale else None
+            cast = {"quantize": "fp8", "scale_format": scale_format, "column_major_scales": True}
         sent: Any = (exchange.send_dispatch if split else exchange.dispatch)(
             x,
             topk_idx,
@@ -59,14 +67,13 @@ class LowLatencyMode(BufferBase):
             max_tokens=max_tokens,
             capacity=exchange.size * max_tokens,
             expert_load=cumulative_local_expert_recv_stats,
-            quantize="fp8" if use_fp8 else None,
-            scale_format=("ue8m0" if use_ue8m0 else "pow2" if round_scale else None) if use_fp8 else None,
-            column_major_scales=bool(use_fp8),
+            **cast,
         )
         event, hook = self._streams.finish(sent, return_recv_hook) if split else (EventOverlap(), None)
         rows, scales, _, _, routing = sent.result if split else sent
         handle = LowLatencyHandle(routing, topk_idx, max_tokens, x.shape[1])
-        return join_rows(rows, scales), routing.counts, handle, event, hook
+        received = _nvfp4.views(rows, scales) if use_nvfp4 else join_rows(rows, scales)
+        return received, routing.counts, handle, event, hook
 
     def low_latency_combine(
         self,

@@ -11,7 +11,7 @@ from expertway._native import PendingBatch, PendingTensor, Routing
 from expertway.autograd.arguments import anchors, any_requires_grad, applied_weights, biases, routing_and_weights
 from expertway.autograd.backward import Call
 from expertway.autograd.handles import TracedRouting, call_of
-from expertway.autograd.refusal import combine_obstacle, dispatch_obstacle, refuse_batch, refuse_rows
+from expertway.autograd.refusal import combine_obstacle, dispatch_obstacle, refuse_batch, refuse_rows, require_refusable
 from expertway.batch import Batch
 from expertway.options import CombineOptions, DispatchOptions
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 def dispatch(exchange: "Exchange", x: Tensor, route: Any, weights: Tensor | None, options: DispatchOptions) -> Batch:
     if not (is_grad_enabled() and exchange.autograd and any_requires_grad(x, weights, options.get("scales"))):
         return run_dispatch(exchange, x, route, weights, options)
+    require_refusable(x, options)
     if obstacle := dispatch_obstacle(x, options):
         batch = run_dispatch(exchange, x, route, weights, options)
         return refuse_batch(obstacle, (x, weights, options.get("scales")), batch)
@@ -49,9 +50,12 @@ def combine(exchange: "Exchange", y: Tensor, batch: Batch | Routing, options: Co
 def send_dispatch(
     exchange: "Exchange", x: Tensor, route: Any, weights: Tensor | None, options: DispatchOptions
 ) -> tuple[PendingBatch, Callable[[Any], Batch]]:
+    inputs = (x, weights, options.get("scales"))
+    if needs_gradients := is_grad_enabled() and exchange.autograd and any_requires_grad(*inputs):
+        require_refusable(x, options)
     pending = exchange._native.send_dispatch(x, _native_route(route), weights, options)
     exchange._calls += 1
-    if is_grad_enabled() and exchange.autograd and any_requires_grad(*(inputs := (x, weights, options.get("scales")))):
+    if needs_gradients:
         obstacle = dispatch_obstacle(x, options) or "send_dispatch"
         return pending, lambda fields: refuse_batch(obstacle, inputs, Batch._make(fields))
     return pending, Batch._make

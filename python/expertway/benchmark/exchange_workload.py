@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from expertway.batch import Batch
+from expertway.benchmark.formats import global_scale_on
 from expertway.benchmark.timing import time_calls
 from expertway.benchmark.workload import Case, Workload, require_everywhere
+from expertway.debug.casts import untiled
 from expertway.exchange import Exchange
 from expertway.launch import Rank
 from expertway.options import CombineOptions, DispatchOptions
@@ -34,8 +36,11 @@ class ExchangeWorkload(Workload[Batch]):
             self.combine_options = {"weighted": False}
         else:
             self.dispatch_options = {"layout": "slabs"}
-            if case.fp8:
-                self.dispatch_options.update({"quantize": "fp8", "column_major_scales": True})
+            if case.format == "nvfp4":
+                scale = global_scale_on(rank.device)
+                self.dispatch_options.update({"quantize": "nvfp4", "global_scale": scale, "tiled_scales": True})
+            elif case.fp8:
+                self.dispatch_options.update({"quantize": case.format, "column_major_scales": True})
             if case.mode == "slabs-late":
                 self.combine_options = {"topk_weights": self.weights}
             elif case.mode == "slabs-split":
@@ -52,6 +57,8 @@ class ExchangeWorkload(Workload[Batch]):
         return self.exchange.combine(self.y, received, **self.combine_options)
 
     def rows_of(self, received: Batch) -> tuple[Tensor, Tensor | None]:
+        if received.scales is not None and self.dispatch_options.get("tiled_scales"):
+            return received.x, untiled(received.scales)[:, : received.x.shape[1]]
         return received.x, received.scales
 
     def spans_of(self, received: Batch) -> list[tuple[int, int]]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from expertway._native import expert_range
+from expertway.benchmark.formats import Format, dequantize, quantize
 from expertway.benchmark.timing import settle, time_calls
 from expertway.group import as_group
 from expertway.launch import Rank
@@ -17,7 +18,6 @@ Received = TypeVar("Received")
 DECODE_TOKENS = 512  # Up to here sizes are static and calls are replayed from a graph, as servers do.
 DECODE_CAPACITY = 128
 PREFILL_ALIGNMENT = 128
-SCALE_GROUP = 128
 TOLERANCE = 2e-2
 
 # slabs: BF16 in, cast on the way, weighted combine. slabs-late: the same, with weights given only to combine.
@@ -37,6 +37,7 @@ class Case:
     topk: int = 8
     skew: float = 0.0
     fp8: bool = True  # Otherwise dispatch moves BF16.
+    format: Format = "fp8"  # What stands in for FP8. Only Expertway's own workload has the others.
 
     @property
     def decode(self) -> bool:
@@ -83,17 +84,6 @@ def require_close(rank: Rank, name: str, actual: Tensor, expected: Tensor) -> No
     require_everywhere(rank, problem)
 
 
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """With the same arithmetic as a cast in dispatch: ties that round the other way can put a short row 2% off."""
-    largest = x.float().abs().view(len(x), -1, SCALE_GROUP).amax(-1)
-    factors = torch.full_like(largest, 448) / largest
-    return (x * factors.repeat_interleave(SCALE_GROUP, 1)).to(torch.float8_e4m3fn), largest / 448
-
-
-def _dequantize(rows: Tensor, scales: Tensor | None) -> Tensor:
-    return rows.float() if scales is None else rows.float() * scales.repeat_interleave(SCALE_GROUP, 1)
-
-
 def _signature(owner: Tensor) -> Tensor:
     """What an expert (or a rank) multiplies by. Neighbours differ widely, so a misplaced row fails the check."""
     return 1 + (owner * 37 % 101) / 25
@@ -106,7 +96,7 @@ class Workload(ABC, Generic[Received]):
         self.rank, self.case = rank, case
         self.x, self.ids, self.weights = make_inputs(rank, case)
         self.scales: Tensor | None
-        self.rows, self.scales = _quantize(self.x) if case.fp8 else (self.x, None)
+        self.rows, self.scales = quantize(self.x, case.format) if case.fp8 else (self.x, None)
         self.graphed = case.decode and rank.device.type == "cuda"
         self.y = torch.empty(0)
 
@@ -141,7 +131,7 @@ class Workload(ABC, Generic[Received]):
         settle(self.rank)
         out = self.combine(received)
         self.synchronize()
-        expected = _dequantize(self.rows, self.scales) * self._expected_factors()[:, None]
+        expected = dequantize(self.rows, self.scales) * self._expected_factors()[:, None]
         require_close(self.rank, str(self.case), out, expected)
         return out
 
@@ -155,13 +145,13 @@ class Workload(ABC, Generic[Received]):
     def _run_experts(self, received: Received) -> Tensor:
         x, scales = self.rows_of(received)
         if self.case.mode == "compact":
-            return (_dequantize(x, scales) * _signature(torch.tensor(self.rank.rank))).bfloat16()
-        y = torch.empty(x.shape, dtype=torch.bfloat16, device=self.rank.device)
+            return (dequantize(x, scales) * _signature(torch.tensor(self.rank.rank))).bfloat16()
+        y = torch.empty((*x.shape[:-1], self.case.hidden), dtype=torch.bfloat16, device=self.rank.device)
         rows, results = x.flatten(0, -2), y.flatten(0, -2)
         scales = None if scales is None else scales.flatten(0, -2)
         for expert, (first, count) in zip(self.case.experts_of(self.rank.rank), self.spans_of(received), strict=True):
             mine = slice(first, first + count)
-            restored = _dequantize(rows[mine], None if scales is None else scales[mine])
+            restored = dequantize(rows[mine], None if scales is None else scales[mine])
             results[mine] = restored * _signature(torch.tensor(expert))
         return y
 

@@ -6,7 +6,8 @@ from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, N
 from pathlib import Path
 from typing import Any
 
-from expertway.benchmark.workload import DECODE_TOKENS, SCALE_GROUP, Case
+from expertway.benchmark.formats import SCALE_GROUP
+from expertway.benchmark.workload import DECODE_TOKENS, Case
 from expertway.command.limits import require_within_limits
 from expertway.command.models import PRESETS, Model
 from expertway.command.outcome import UsageError

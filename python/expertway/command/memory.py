@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 from expertway import DEFAULT_WINDOW_BYTES
+from expertway.benchmark.formats import SCALE_GROUP
 from expertway.benchmark.network_model import chance_of_any, round_up
-from expertway.benchmark.workload import SCALE_GROUP, Case
+from expertway.benchmark.workload import Case
 
 MIB = 1 << 20
 _PAGE = 2 * MIB

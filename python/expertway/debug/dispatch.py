@@ -8,7 +8,7 @@ from torch import Tensor
 
 from expertway import _native
 from expertway.batch import Batch
-from expertway.debug import fp8
+from expertway.debug import casts
 from expertway.debug.checksums import bits, checksums, of_rows
 from expertway.debug.choices import Choices
 from expertway.debug.findings import Call, first_of, row_name
@@ -34,6 +34,7 @@ class DispatchCheck:
     ) -> None:
         self.call = call
         self._x, self._route, self._weights, self._options = x, route, weights, options
+        self._quantize = _word(options.get("quantize"), "none")
 
     def send(self, shadow: _native.Exchange) -> None:
         """A fresh compact dispatch even for a replay, so that it shares no route or position with the call."""
@@ -71,23 +72,27 @@ class DispatchCheck:
         self._verify_counts(batch, experts)
         self._report_first(batch, arrived, self._differences(batch, arrived.row, seals, sent))
 
-    def _casts(self) -> bool:
-        return _word(self._options.get("quantize"), "none") == "fp8"
+    def _cast(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        if self._quantize == "nvfp4":
+            return casts.to_nvfp4(rows, self._options.get("global_scale"))
+        if self._quantize == "mxfp8":
+            return casts.to_mxfp8(rows)
+        return casts.to_fp8(rows, _word(self._options.get("scale_format"), "float"))
 
     def _tokens(self) -> Tensor:
         return torch.arange(len(self._x), device=self._x.device)
 
     def _row_checksums(self, rows: Tensor) -> Tensor:
-        return checksums(fp8.with_one_nan(rows) if self._casts() else rows)
+        return checksums(casts.with_one_nan(rows) if self._quantize in ("fp8", "mxfp8") else rows)
 
     def _seals(self) -> Tensor:
         """int64 [tokens, 1 or 2]: the checksum of each row as it should arrive, then that of its scales."""
 
         def after_cast(block: Tensor) -> Tensor:
-            rows, scales = fp8.cast(block, _word(self._options.get("scale_format"), "float"))
+            rows, scales = self._cast(block)
             return torch.stack([self._row_checksums(rows), checksums(scales)], 1)
 
-        if self._casts():
+        if self._quantize != "none":
             return of_rows(self._x, self._tokens(), after_cast)
         parts = (self._x, self._options.get("scales"))
         return torch.stack([of_rows(part, self._tokens()) for part in parts if part is not None], 1)
@@ -123,7 +128,10 @@ class DispatchCheck:
         unsealed, unlike = "does not match its checksum", "is not what was sent"
         found = [("batch.x", unsealed, of_rows(batch.x, distinct, self._row_checksums)[index] != expected[:, 0])]
         if batch.scales is not None:
-            found.append(("batch.scales", unsealed, of_rows(batch.scales, distinct)[index] != expected[:, 1]))
+            scales = batch.scales
+            if self._options.get("tiled_scales"):
+                scales = casts.untiled(scales)[..., : batch.x.shape[-2], :]
+            found.append(("batch.scales", unsealed, of_rows(scales, distinct)[index] != expected[:, 1]))
         assert seals.ids is not None
         ids = seals.ids[sent.row]
         if batch.ids is not None:

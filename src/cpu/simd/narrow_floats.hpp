@@ -4,14 +4,10 @@
 #include <array>
 #include <bit>
 
-#include "core/fp8_scale.hpp"
+#include "core/formats.hpp"
 #include "cpu/simd/vectors.hpp"
 
 namespace expertway::cpu::EXPERTWAY_INSTRUCTION_SET {
-
-inline constexpr int kFloatMantissaBits = 23;
-inline constexpr int kFloatBias = 127;
-inline constexpr int32_t kInfinityBits = 0x7F800000;
 
 /// Magnitudes are ordered as these are, with NaN above infinity.
 inline Ints magnitude_bits(Floats values) { return bits_as<Ints>(values) & INT32_MAX; }
@@ -19,14 +15,9 @@ inline Ints magnitude_bits(Floats values) { return bits_as<Ints>(values) & INT32
 /// Rounds to a type with fewer exponent bits. Magnitudes stop at `kLimitBits`, and NaN sets all bits but the sign.
 template <int kBits, int kMantissaBits, int kBias, int32_t kLimitBits>
 Ints narrow_range(Floats values) {
-  constexpr int kDropped = kFloatMantissaBits - kMantissaBits;
   constexpr int32_t kSign = 1 << (kBits - 1);
-  constexpr int32_t kSmallestNormal = (kFloatBias - kBias + 1) << kFloatMantissaBits;
   const Ints magnitude = smaller(magnitude_bits(values), splat(kLimitBits));
-  const Ints exponent = larger(magnitude & kInfinityBits, splat(kSmallestNormal));
-  // The rounder's last place is worth the result's, so adding it rounds. Its low bits supply the result's exponent.
-  const Ints rounder =
-      exponent + (exponent >> kDropped) + ((kDropped << kFloatMantissaBits) - (kSmallestNormal >> kDropped));
+  const Ints rounder = rounder_for<kMantissaBits, kBias>(magnitude);
   const Ints rounded = bits_as<Ints>(bits_as<Floats>(magnitude) + bits_as<Floats>(rounder)) & (kSign - 1);
   const Ints sign = (bits_as<Ints>(values) >> (32 - kBits)) & kSign;
   return magnitude_bits(values) > kInfinityBits ? splat(kSign - 1) : sign | rounded;
@@ -54,19 +45,28 @@ inline Shorts to_halves(Floats values) {
 using Pair = std::array<Floats, 2>;
 inline constexpr size_t kPairElements = 2 * kLanes;
 
-// Each type has `widen` and `narrow`, and `in_row_order` for one byte per element of a pair.
-struct Float32 {
+// Each type has `widen` and `narrow`, and these for its order of a pair's elements:
+//   in_row_order   gives a byte for each
+//   even_and_odd   parts a number for each into those of the row's even elements and those of its odd ones
+//   by_halves      gives one number to the first half in the row, and another to the second
+struct InRowOrder {
+  static std::array<Bytes, 2> in_row_order(Ints first, Ints second) { return {to_bytes(first), to_bytes(second)}; }
+  static std::array<Ints, 2> even_and_odd(Ints first, Ints second) {
+    return {every_other<0>(first, second), every_other<1>(first, second)};
+  }
+  static Pair by_halves(Floats first, Floats second) { return {first, second}; }
+};
+
+struct Float32 : InRowOrder {
   using Stored = Pair;
   static Pair widen(const Stored& values) { return values; }
   static Stored narrow(const Pair& values) { return values; }
-  static std::array<Bytes, 2> in_row_order(Ints first, Ints second) { return {to_bytes(first), to_bytes(second)}; }
 };
 
-struct Float16 {
+struct Float16 : InRowOrder {
   using Stored = std::array<Shorts, 2>;
   static Pair widen(const Stored& values) { return {from_halves(values[0]), from_halves(values[1])}; }
   static Stored narrow(const Pair& values) { return {to_halves(values[0]), to_halves(values[1])}; }
-  static auto in_row_order(Ints first, Ints second) { return Float32::in_row_order(first, second); }
 };
 
 /// A pair is the even elements and the odd ones, which part and join without crossing lanes.
@@ -77,6 +77,11 @@ struct BFloat16 {
   }
   static Stored narrow(const Pair& values) { return {(round(values[0]) >> 16U) | (round(values[1]) & 0xFFFF0000U)}; }
   static Shorts in_row_order(Ints even, Ints odd) { return to_shorts(even | (odd << 8)); }
+  static std::array<Ints, 2> even_and_odd(Ints even, Ints odd) { return {even, odd}; }
+  static Pair by_halves(Floats first, Floats second) {
+    const Floats both = lane_numbers() < static_cast<int32_t>(kLanes / 2) ? first : second;
+    return {both, both};
+  }
 
  private:
   // A NaN is only cut short. Those that arithmetic makes are quiet, so they stay NaN.

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -66,6 +67,24 @@ Vector load_unaligned(const std::byte* from) {
     Vector vector;
   };
   return reinterpret_cast<const Unaligned*>(from)->vector;
+}
+
+/// Lanes `kFirst`, `kFirst + 2` and so on of two vectors laid end to end.
+template <int kFirst>
+Ints every_other(Ints low, Ints high) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(low, high, (kFirst + (2 * kLane))...);
+#else
+    return __builtin_shuffle(low, high, Ints{(kFirst + (2 * kLane))...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+inline Ints lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 /// Subtracting zero, unlike adding it, keeps a negative zero.

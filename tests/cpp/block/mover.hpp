@@ -5,9 +5,9 @@
 #include <cstring>
 
 #include "core/calls.hpp"
-#include "core/fp8_scale.hpp"
+#include "core/formats.hpp"
 #include "core/team.hpp"
-#include "cpu/rows.hpp"
+#include "cpu/pieces.hpp"
 #include "cuda/kernels.hpp"
 #include "scheduler.hpp"
 
@@ -20,6 +20,7 @@ class Mover {
  public:
   static constexpr PieceSizes kPieces = cuda::kStreamingPieces;
   static constexpr bool kTailWithRow = kPieces.tail_with_row;
+  static constexpr bool kExtraFormats = true;
 
   Mover(int lane, bool aligned) : lane_(lane), aligned_(aligned) {}
 
@@ -33,15 +34,12 @@ class Mover {
     for (int nth = 0; nth < targets; ++nth) std::memcpy(vectors(target(nth), mine), vectors(from, mine), mine.count);
   }
 
-  void cast(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, Range elements,
-            ScaleFormat format) const {
-    const Range mine = begin(elements, kPieces.cast_elements, kScaleGroup);
+  void cast(const DispatchCall& call, std::byte* slot, std::byte* scales, const std::byte* row, Range bytes) const {
+    const Range mine = begin(bytes, kPieces.cast_elements / values_per_byte(call.quantize), Fp8::kGroup);
     share_among_lanes(0);  // The GPU's lanes find the largest magnitudes together.
     if (mine.count == 0) return;
-    const int64_t first = mine.first;
-    const int scale_bytes = format == ScaleFormat::kUe8m0 ? 1 : 4;
-    cpu::cast_row(vectors(to, mine), scales + (first / kScaleGroup * scale_bytes), from + (first * size_of(dtype)),
-                  dtype, mine.count, format);
+    vectors(slot, mine);
+    cpu::cast_piece(call, slot, scales, row, mine);
   }
 
   void sum(Copy /*kind*/, std::byte* to, DType dtype, Range bytes, const Term* terms, int count) const {

@@ -71,4 +71,17 @@ inline constexpr Format kFloat16{DType::kFloat16, 2, 10, 15, 0x7C00, true};
 inline constexpr Format kFloat32{DType::kFloat32, 4, 23, 127, 0x7F800000, true};
 inline constexpr Format kE4m3{DType::kFloat8E4M3, 1, 3, 7, 0x7E, false};
 
+/// Only for magnitudes: the sign of its four bits is not where `Format` would put it.
+inline constexpr Format kE2m1{DType::kUInt8, 1, 1, 1, 7, false};
+
+inline std::vector<double> decode_e2m1(std::span<const std::byte> pairs) {
+  std::vector<double> values;
+  for (const std::byte pair : pairs) {
+    for (const uint32_t code : {static_cast<uint32_t>(pair) % 16, static_cast<uint32_t>(pair) / 16}) {
+      values.push_back(kE2m1.value_of(code % 8) * (code < 8 ? 1 : -1));
+    }
+  }
+  return values;
+}
+
 }  // namespace expertway::test

@@ -39,6 +39,9 @@ struct Inputs {
     for (double& weight : weights) weight = static_cast<double>(1 + (random() % 3));
     x.resize(size_t{1} * tokens * scenario.hidden);
     for (double& value : x) value = static_cast<double>(random() % 13) - 6;
+    if (scenario.quantize != Quantize::kNvfp4) return;
+    // E2M1 has no 5, and a 6 in each group makes its scale 1.
+    for (size_t i = 0; i < x.size(); ++i) x[i] = std::abs(x[i]) == 5 || i % scenario.hidden % 16 == 0 ? 6 : x[i];
   }
 
   int tokens;
@@ -79,6 +82,10 @@ class Trip {
     }
     Tensor y = batch.x;
     y.dtype = scenario_.format.dtype;
+    if (scenario_.quantize == Quantize::kNvfp4) {
+      y.shape[y.dims - 1] *= 2;
+      for (int dim = 0; dim < y.dims - 1; ++dim) y.strides[dim] *= 2;
+    }
     fill(y, scenario_.format.encode(rows));
     return y;
   }
@@ -99,15 +106,26 @@ class Trip {
   CombineOptions combine;  // After `run_experts`.
 
  private:
-  /// With scales that are powers of two, FP8 holds the inputs exactly.
+  /// With scales that are powers of two, every format holds the inputs exactly.
   [[nodiscard]] Values received_rows(const Batch& batch) const {
-    if (!scenario_.fp8) return scenario_.format.decode(download(batch.x));
-    constexpr size_t kGroup = 128;
-    Values rows = kE4m3.decode(download(batch.x));
-    const Values scales = kFloat32.decode(download(batch.scales));
-    const size_t groups = (hidden_ + kGroup - 1) / kGroup;
-    for (size_t i = 0; i < rows.size(); ++i) rows[i] *= scales.at((i / hidden_ * groups) + (i % hidden_ / kGroup));
+    const std::vector<std::byte> bytes = download(batch.x);
+    if (scenario_.quantize == Quantize::kNone) return scenario_.format.decode(bytes);
+    const bool nvfp4 = scenario_.quantize == Quantize::kNvfp4;
+    Values rows = nvfp4 ? decode_e2m1(bytes) : kE4m3.decode(bytes);
+    const Values scales = received_scales(batch);
+    const size_t group = nvfp4 ? 16 : (scenario_.quantize == Quantize::kMxfp8 ? 32 : 128);
+    const size_t per_row = batch.scales.shape[batch.scales.dims - 1] * (group == 128 ? 1 : 4);
+    for (size_t i = 0; i < rows.size(); ++i) rows[i] *= scales.at((i / hidden_ * per_row) + (i % hidden_ / group));
     return rows;
+  }
+
+  [[nodiscard]] Values received_scales(const Batch& batch) const {
+    const std::vector<std::byte> bytes = download(batch.scales);
+    if (scenario_.quantize == Quantize::kFp8) return kFloat32.decode(bytes);
+    if (scenario_.quantize == Quantize::kNvfp4) return kE4m3.decode(bytes);
+    Values scales;
+    for (const std::byte exponent : bytes) scales.push_back(std::ldexp(1, static_cast<int>(exponent) - 127));
+    return scales;
   }
 
   void check_values() const {
@@ -219,7 +237,7 @@ class Trip {
 Scenario streamed(Scenario scenario) {
   scenario.name += "Streamed";
   scenario.max_tokens = 110;
-  scenario.hidden = scenario.fp8 ? 1024 : 512;
+  scenario.hidden = scenario.quantize == Quantize::kNone ? 512 : 1024;
   scenario.window_bytes = 1 << 18;
   return scenario;
 }
@@ -244,10 +262,13 @@ std::vector<Scenario> scenarios() {
   all.push_back({.name = "RowsOfSeveralPieces", .max_tokens = 6, .hidden = 4000});
   all.push_back(
       {.name = "FewerTokensThanThreads", .extras = Extras::kValues, .max_tokens = 2, .hidden = 1100, .sms = 4});
-  all.push_back({.name = "WideFp8", .fp8 = true, .max_tokens = 6, .hidden = 1200});
+  all.push_back({.name = "WideFp8", .quantize = Quantize::kFp8, .max_tokens = 6, .hidden = 1200});
+  all.push_back({.name = "WideMxfp8", .exact = false, .quantize = Quantize::kMxfp8, .max_tokens = 6, .hidden = 1200});
+  all.push_back({.name = "WideNvfp4", .exact = false, .quantize = Quantize::kNvfp4, .max_tokens = 6, .hidden = 2200});
+  all.push_back(streamed({.name = "Nvfp4", .quantize = Quantize::kNvfp4}));
   for (const Scenario& scenario : std::initializer_list<Scenario>{
            {.name = "SumAtHome", .sum = Sum::kAtHome},
-           {.name = "Fp8", .fp8 = true},
+           {.name = "Fp8", .quantize = Quantize::kFp8},
            {.name = "LateWeights", .late_weights = true},
            {.name = "SplitLateWeights", .split = true, .late_weights = true},
            {.name = "ValuesAndBiases", .extras = Extras::kValues, .biases = 2},
@@ -271,8 +292,9 @@ void run_round_trips(const Group& group, const Scenario& scenario, const Memory&
                             .window_bytes = scenario.window_bytes,
                             .mode = scenario.mode,
                             .carry_on = scenario.carry_on});
-  const DispatchOptions replay{.quantize = scenario.fp8 ? Quantize::kFp8 : Quantize::kNone,
-                               .scale_format = scenario.fp8 ? ScaleFormat::kPowerOfTwo : ScaleFormat::kFloat};
+  const DispatchOptions replay{
+      .quantize = scenario.quantize,
+      .scale_format = scenario.quantize == Quantize::kFp8 ? ScaleFormat::kPowerOfTwo : ScaleFormat::kFloat};
   DispatchOptions dispatch = replay;
   dispatch.layout = scenario.layout;
   dispatch.alignment = scenario.alignment;

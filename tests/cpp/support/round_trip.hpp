@@ -22,8 +22,8 @@ struct Scenario {
   int alignment = 1;
   Format format = kBFloat16;
   Sum sum = Sum::kByRank;
-  bool fp8 = false;           // Dispatch casts the rows.
-  bool late_weights = false;  // They are given to combine.
+  Quantize quantize = Quantize::kNone;  // In dispatch.
+  bool late_weights = false;            // They are given to combine.
   Extras extras = Extras::kNone;
   int biases = 0;
   int max_tokens = 24;

@@ -1,0 +1,61 @@
+"""MXFP8, NVFP4 and tiled scales, from the documented rules alone. It uses nothing of the library."""
+
+import torch
+from torch.nn.functional import pad
+
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+E4M3 = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
+E4M3_NAN = 127
+GROUPS = {"mxfp8": 32, "nvfp4": 16}
+
+
+def nearest(table, sizes):
+    """The index of the closest entry, or of the even one of two."""
+    sizes = sizes.double().nan_to_num(0).clamp(max=table[-1]).contiguous()
+    below = (torch.searchsorted(table, sizes, right=True) - 1).clamp(max=len(table) - 2)
+    middle = (table[below] + table[below + 1]) / 2
+    return below + ((sizes > middle) | ((sizes == middle) & (below % 2 == 1)))
+
+
+def _by_group(x, size):
+    return pad(x.float(), (0, -x.shape[1] % size)).view(len(x), -(-x.shape[1] // size), size)
+
+
+def _as_words(codes):
+    padded = pad(codes, (0, -codes.shape[1] % 4))
+    return padded.to(torch.uint8).flatten().view(torch.int32).view(len(codes), padded.shape[1] // 4)
+
+
+def cast_mxfp8(x):
+    groups = _by_group(x, GROUPS["mxfp8"])
+    wanted = torch.where(groups.isnan(), 0, groups.abs()).amax(-1) * torch.tensor(1 / 448)
+    powers = torch.tensor([2.0**exponent for exponent in range(-126, 127)], dtype=torch.float64)
+    chosen = torch.searchsorted(powers, wanted.double()).clamp(max=len(powers) - 1)
+    codes = nearest(E4M3, groups.abs() / powers[chosen, None]) + 128 * groups.signbit()
+    codes = torch.where(groups.isnan(), E4M3_NAN, codes).flatten(1)[:, : x.shape[1]]
+    return codes.to(torch.uint8).contiguous().view(torch.float8_e4m3fn), _as_words(chosen + 1)
+
+
+def cast_nvfp4(x, global_scale=None):
+    overall = torch.tensor(1.0 if global_scale is None else global_scale)
+    groups = _by_group(x, GROUPS["nvfp4"])
+    spoilt = groups.isnan().any(-1) | (not 2.0**-126 <= overall < torch.inf)
+    scales = nearest(E4M3, overall * (groups.abs().amax(-1) * torch.tensor(1 / 6)))
+    factors = (overall.expand(scales.shape) / E4M3[scales].float()).clamp(max=torch.finfo().max)
+    codes = nearest(E2M1, groups.abs() * factors[..., None]) + 8 * groups.signbit()
+    codes[spoilt | (scales == 0)] = 0
+    codes = codes.flatten(1)[:, : x.shape[1]]
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8), _as_words(torch.where(spoilt, E4M3_NAN, scales))
+
+
+def cast(x, quantize, global_scale=None):
+    """The rows and their scales."""
+    return cast_mxfp8(x) if quantize == "mxfp8" else cast_nvfp4(x, global_scale)
+
+
+def from_tiles(scales, rows):
+    """The scales of the first `rows` rows, of each slab if there are any."""
+    words = scales.shape[-1]
+    row, word = torch.arange(rows)[:, None], torch.arange(words)
+    place = (row // 128 * words + word) * 128 + row % 32 * 4 + row % 128 // 32
+    return scales.flatten(-2)[..., place.to(scales.device)]
