@@ -21,10 +21,11 @@ from expertway.benchmark.workload import Case, Mode
 from expertway.launch import LocalRanks, Rank
 
 SHAPE_FIELDS = [field for field in fields(Case) if field.name != "fp8"]
-COLUMNS = "{:<11} {:<9} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
+COLUMNS = "{:<11} {:<6} {:<7} {:>7} {:>6} {:>6} {:>7} {:>4} {:>4} {:>8} {:>10} {:>8} {:>9}  {}"
 HEADINGS = (
     "mode",
     "format",
+    "combine",
     "ranks",
     "tokens",
     "hidden",
@@ -61,7 +62,9 @@ def format_row(row: dict[str, Any]) -> str:
     times = (row[name] for name in ("dispatch_us", "round_trip_us", "eager_round_trip_us"))
     deep_ep = ", ".join(f"{each['ratio']:.2f}x {each['api']} ({each['round_trip_us']})" for each in row["deep_ep"])
     window = f"{row['window_bytes'] / 1e6:.1f}"
-    return COLUMNS.format(row["mode"], row["format"], f"{row['ranks']}x{row['sms']}", *shape, *times, window, deep_ep)
+    return COLUMNS.format(
+        row["mode"], row["format"], row["combine"], f"{row['ranks']}x{row['sms']}", *shape, *times, window, deep_ep
+    )
 
 
 def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:

@@ -1,12 +1,12 @@
 """NVFP4 rows as FlashInfer's masked grouped product takes them, with the experts in the last dimension."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from expertway.options import DispatchOptions
 
-
-def options(global_scale: Tensor | None) -> DispatchOptions:
+def options(global_scale: Tensor | None) -> dict[str, Any]:
     """A token is cast once for all its experts, so of a scale for each expert only the first counts."""
     if isinstance(global_scale, Tensor) and global_scale.numel() > 1:
         global_scale = global_scale.flatten()[:1]

@@ -1,10 +1,10 @@
-"""The low-latency calls in formats other than BF16 and FP8."""
+"""The low-latency calls with NVFP4 rows, and with `use_logfmt`."""
 
 import pytest
 import torch
-from trips import Trip, capture, v1_buffer
+from trips import Trip, capture, gain, low_latency_dispatch, v1_buffer
 
-from support import block_formats
+from support import block_formats, cluster, reference
 from support.compare import assert_same
 
 MAX_TOKENS = 70  # Slabs of two tiles, the second partly used.
@@ -53,3 +53,21 @@ def dispatch_nvfp4(rank):
 
 def test_nvfp4_dispatch(pool):
     pool.run(3, dispatch_nvfp4)
+
+
+def combine_with_logfmt(rank):
+    buffer, trip = v1_buffer(rank), Trip(rank, 2)
+    recv_x, _, handle, _, _ = low_latency_dispatch(buffer, trip)
+    arguments = (trip.slab_experts(recv_x), trip.ids, trip.weights, handle)
+    whole, _, _ = buffer.low_latency_combine(*arguments, use_logfmt=True)
+    hooked, _, hook = buffer.low_latency_combine(*arguments, use_logfmt=True, return_recv_hook=True)
+    hook()
+
+    rows = (trip.plain_x.cpu().float()[:, None] * gain(trip.ids.cpu())[..., None]).bfloat16()
+    options = {"sites": cluster.current().sites(rank.size), "link": block_formats.through_fp8}
+    for order, out in (("by_rank", whole), ("at_home", hooked)):
+        assert_same(order, out, reference.combine(rows, trip.owners, trip.weights.cpu(), order, **options))
+
+
+def test_logfmt_is_an_fp8_combine(pool):
+    pool.run(4, combine_with_logfmt)

@@ -131,6 +131,8 @@ struct CombineOptions {
   bool add_values = false;  ///< Compact layout: add each column over the ranks, instead of taking its owner's.
   int sms = 0;
   Stream stream = nullptr;
+  /// `kFp8` casts what each rank sends home to E4M3, with a power of two per 128 channels. The output keeps `y`'s type.
+  Quantize quantize = Quantize::kNone;
 };
 
 }  // namespace expertway

@@ -146,7 +146,8 @@ CombineOptions combine_options(const nb::dict& keywords, Device device) {
                        is.choice("sum", options.sum, kSumNames) || is.biases("bias", options.bias) ||
                        is.tensor("out", options.out, Strides::kKeep) || is.floats("values", options.values) ||
                        is.tensor("out_values", options.out_values, Strides::kKeep) ||
-                       is.flag("add_values", options.add_values) || is.integer("sms", options.sms);
+                       is.flag("add_values", options.add_values) || is.integer("sms", options.sms) ||
+                       is.choice("quantize", options.quantize, kQuantizeNames);
     if (!known) is.unknown("combine");
   }
   options.stream = current_stream(device);

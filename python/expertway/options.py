@@ -49,6 +49,8 @@ class CombineOptions(TypedDict, total=False):
     topk_weights: Tensor | None
     """[tokens, topk]: weights given now, in place of the batch's."""
     sum: Literal["by_rank", "by_column", "at_home"] | None
+    quantize: Literal["fp8"] | None
+    """Casts what each rank sends home to E4M3, with a scale per 128 channels. The output keeps the rows' type."""
     bias: Tensor | Sequence[Tensor | None] | None
     """One or two [tokens, hidden] tensors that the sum starts from."""
     out: Tensor | None

@@ -76,11 +76,11 @@ struct RoutedCall : Call {
   int tokens = 0;
   Layout layout = Layout::kGrouped;
   DType dtype = DType::kUInt8;          // Of the input rows.
-  int row_bytes = 0;                    // On the link.
+  int row_bytes = 0;                    // On the link; in an FP8 combine, before the cast.
   int tail_offset = 0;                  // Of the words that travel in a slot beside the row.
   bool decode = false;                  // The GPU's single-round kernels run it.
   bool aligned = false;                 // Every row starts and ends on a multiple of 16 bytes.
-  bool extra_formats = false;           // A block format, or tiled scales.
+  bool extra_formats = false;           // A block format, tiled scales, or an FP8 combine.
   Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
   Scratch<Share> share;
   Scratch<Source> sources;
@@ -127,7 +127,7 @@ struct DispatchCall : RoutedCall {
   Quantize quantize = Quantize::kNone;
   ScaleFormat scale_format = ScaleFormat::kFloat;
   bool tiled_scales = false;
-  const uint32_t* scales = nullptr;
+  const uint32_t* scales = nullptr;  // The caller's: those of its rows or, in a cast, the global one.
   int64_t scale_row_stride = 0;
   int64_t scale_column_stride = 0;
   int scale_words = 0;
@@ -171,9 +171,8 @@ struct DispatchCall : RoutedCall {
   Scratch<int32_t> counts;   // [count columns]
   Scratch<int32_t> offsets;  // [count columns]
 
-  const float* global_scale = nullptr;
-
   [[nodiscard]] EXPERTWAY_SHARED bool casts() const { return quantize != Quantize::kNone; }
+  [[nodiscard]] EXPERTWAY_SHARED const float* global_scale() const { return reinterpret_cast<const float*>(scales); }
 };
 
 struct CombineCall : RoutedCall {
@@ -201,6 +200,16 @@ struct CombineCall : RoutedCall {
   Scratch<Term> terms;  // [segment, ranks, topk] for `arrivals`, then [segment, biases + topk] for `sums`.
   int first_sum_term = 0;
 
+  /// A slot then holds E4M3 values and, from `scales_offset`, a UE8M0 scale for each group.
+  [[nodiscard]] EXPERTWAY_SHARED bool fp8_slots() const { return extra_formats; }
+  [[nodiscard]] EXPERTWAY_SHARED int scales_offset() const {
+    return round_up(channels_in({0, row_bytes}).count, int{kLineBytes});
+  }
+  /// The channels in some bytes of a row, and so the bytes of an FP8 slot that hold them.
+  [[nodiscard]] EXPERTWAY_SHARED Range channels_in(Range bytes) const {
+    const int size_log2 = dtype == DType::kFloat32 ? 2 : 1;
+    return {bytes.first >> size_log2, bytes.count >> size_log2};
+  }
   [[nodiscard]] EXPERTWAY_SHARED bool at_home() const { return sum == Sum::kAtHome; }
   [[nodiscard]] EXPERTWAY_SHARED bool has_tails() const { return has_values || returns_weights(); }
   /// The experts' ranks apply weights that only the home has.

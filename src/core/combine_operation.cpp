@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/argument.hpp"
+#include "core/formats.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
 #include "core/routing_memory.hpp"
@@ -23,6 +24,7 @@ class CombineOperation final : public Operation<Tensor> {
     call_.sum = call_.compact() && options_.sum == Sum::kAtHome ? Sum::kByColumn : options_.sum;
     call_.fields[kSum] = static_cast<uint32_t>(call_.sum);
     read_rows();
+    read_format();
     read_weights();
     read_biases();
     read_values();
@@ -32,8 +34,9 @@ class CombineOperation final : public Operation<Tensor> {
 
   void send(bool both) override {
     const bool single_rows = call_.compact() || call_.at_home();
-    // The caller may overwrite `y` between the halves of a split call.
-    call_.own_rows_in_place = both && single_rows && !call_.has_tails() && engine().network() == nullptr;
+    // The caller may overwrite `y` between the halves of a split call. FP8 must round alike on every rank.
+    call_.own_rows_in_place =
+        both && single_rows && !call_.has_tails() && !call_.fp8_slots() && engine().network() == nullptr;
     engine().begin(call_, both ? kSend | kReceive : kSend, options_.stream);
   }
 
@@ -65,7 +68,17 @@ class CombineOperation final : public Operation<Tensor> {
     call_.dtype = y_.dtype;
     call_.row_bytes = static_cast<int>(width() * size_of(y_.dtype));
     call_.aligned = rows_aligned(y_) && call_.row_bytes % 16 == 0;
-    call_.fields[kDType] = static_cast<uint32_t>(y_.dtype);
+  }
+
+  void read_format() {
+    require(!is_block_format(options_.quantize), "quantize is {}; a combine takes only fp8",
+            name_of(options_.quantize));
+    call_.fields[kDType] = dtype_field(y_.dtype, options_.quantize);
+    call_.extra_formats = options_.quantize == Quantize::kFp8;
+    // Scales and tails have lines of their own, because a row's are discarded once they have been summed.
+    const int groups = divide_up(static_cast<int>(width()), Fp8::kGroup);
+    call_.tail_offset =
+        call_.fp8_slots() ? call_.scales_offset() + round_up(groups, 4) : round_up(call_.row_bytes, kLineBytes);
   }
 
   void check_per_row(std::string_view name, const Tensor& tensor) const {
@@ -139,8 +152,6 @@ class CombineOperation final : public Operation<Tensor> {
     const int ranks = engine().ranks();
     const int topk = routing_->topk;
     const int tail_words = call_.has_tails() ? topk + 1 : 0;
-    // The tail has lines of its own, because a row's are discarded once they have been summed.
-    call_.tail_offset = round_up(call_.row_bytes, kLineBytes);
     engine().plan(call_, {.ranks = ranks,
                           .budget = call_.budget(),
                           .topk = topk,

@@ -2,6 +2,7 @@
 // window; the home sums the token's slots into its output.
 #pragma once
 
+#include "core/formats.hpp"
 #include "core/segment.hpp"
 
 namespace expertway {
@@ -115,9 +116,16 @@ EXPERTWAY_SHARED void sum_jobs(Team& team, const Channel<Team>& channel, const C
   const Copy kind = pushing ? Copy::kToSlot : (call.large ? Copy::kToLargeOutput : Copy::kToOutput);
   const auto move = [&](Job job, Range bytes, bool /*last*/) {
     if (bytes.count == 0) return;
-    team.sum(kind, job.row, call.dtype, bytes, terms + job.first, job.count);
+    team.sum(call, kind, job.row, bytes, terms + job.first, job.count);
+    int scale_bytes = 0;
+    if constexpr (Team::kExtraFormats) {
+      if (call.fp8_slots()) {
+        bytes = call.channels_in(bytes);
+        scale_bytes = divide_up(bytes.count, int{Fp8::kGroup});
+      }
+    }
     if (!pushing && !share.whole) team.forget(terms + job.first, job.count, bytes);
-    if (pushing && team.lane() == 0) channel.count_traffic(job.peer, kCombineTraffic, bytes.count);
+    if (pushing && team.lane() == 0) channel.count_traffic(job.peer, kCombineTraffic, bytes.count + scale_bytes);
   };
   work_on(share, jobs, count, dealer, move);
 }

@@ -204,7 +204,7 @@ class DispatchOperation final : public Operation<Batch> {
       require(call_.quantize == Quantize::kNvfp4, "global_scale was given, but quantize is {}; it is only for nvfp4",
               name_of(call_.quantize));
       Argument("global_scale", options_.global_scale, device()).dtype({DType::kFloat32}).shape("one number", {1});
-      call_.global_scale = options_.global_scale.as<float>();
+      call_.scales = options_.global_scale.as<uint32_t>();
     }
     if (options_.tiled_scales) {
       require(is_block_format(call_.quantize) || options_.scales,

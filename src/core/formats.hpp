@@ -43,6 +43,9 @@ struct Fp8 {
   }
 };
 
+/// Of an FP8 combine's slots. With powers of two, a relay that casts one row again changes none of its values.
+inline constexpr ScaleFormat kSlotScales = ScaleFormat::kUe8m0;
+
 /// The block formats have short groups, with a byte for each scale. A CPU works out a vector of those at a time.
 struct BlockFormat {
   template <class Real, class Bits>

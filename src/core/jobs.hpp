@@ -32,7 +32,7 @@ struct alignas(16) Target {
 struct alignas(16) Term {
   const std::byte* row;
   float weight;
-  int32_t in_window;
+  int32_t in_window;  // The row is a slot. Those come after a job's other terms.
 };
 
 /// The jobs of each round of a segment, in no particular order.

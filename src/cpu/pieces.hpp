@@ -1,8 +1,11 @@
 // A call's work on a piece of a row, in terms of the row arithmetic.
 #pragma once
 
+#include <array>
+
 #include "core/calls.hpp"
 #include "core/formats.hpp"
+#include "core/team.hpp"
 #include "cpu/rows.hpp"
 
 namespace expertway::cpu {
@@ -15,7 +18,32 @@ inline void cast_piece(const DispatchCall& call, std::byte* slot, std::byte* sca
   const int scale_bytes = call.quantize == Quantize::kFp8 && call.scale_format != ScaleFormat::kUe8m0 ? 4 : 1;
   scales += first / group_of(call.quantize) * scale_bytes;
   cast_row(slot + bytes.first, scales, row + (first * size_of(call.dtype)), call.dtype, bytes.count * per_byte,
-           {call.quantize, call.scale_format, call.global_scale});
+           {call.quantize, call.scale_format, call.global_scale()});
 }
+
+/// Keeps room for the terms of any sum.
+class PieceSum {
+ public:
+  /// `bytes` are of `y`'s rows. In an FP8 combine they begin with a group.
+  void run(const CombineCall& call, Copy kind, std::byte* to, Range bytes, std::span<const Term> terms) {
+    const Range channels = call.channels_in(bytes);
+    const int scales = call.scales_offset() + (channels.first / Fp8::kGroup);
+    for (size_t nth = 0; nth < terms.size(); ++nth) {
+      const Term& term = terms[nth];
+      rows_[nth] = call.fp8_slots() && term.in_window != 0
+                       ? WeightedRow{term.row + channels.first, term.weight, term.row + scales}
+                       : WeightedRow{term.row + bytes.first, term.weight};
+    }
+    const auto rows = std::span(rows_).first(terms.size());
+    const bool large = kind == Copy::kToLargeOutput;
+    if (!call.fp8_slots()) return sum_rows(to + bytes.first, rows, call.dtype, channels.count, large);
+    if (kind == Copy::kToSlot)
+      return sum_fp8_rows(to + channels.first, to + scales, rows, call.dtype, channels.count, false);
+    sum_fp8_rows(to + bytes.first, nullptr, rows, call.dtype, channels.count, large);
+  }
+
+ private:
+  std::array<WeightedRow, kMaxTopk + CombineCall::kMostBiases> rows_{};
+};
 
 }  // namespace expertway::cpu

@@ -40,6 +40,11 @@ void sum_rows(std::byte* to, std::span<const WeightedRow> terms, DType dtype, si
   fastest().sum(to, terms, dtype, elements, bypass_cache);
 }
 
+void sum_fp8_rows(std::byte* to, std::byte* to_scales, std::span<const WeightedRow> terms, DType dtype, size_t elements,
+                  bool bypass_cache) {
+  fastest().sum_fp8(to, to_scales, terms, dtype, elements, bypass_cache);
+}
+
 void cast_row(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements, const Cast& how) {
   fastest().cast(to, scales, from, dtype, elements, how);
 }

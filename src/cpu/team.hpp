@@ -1,7 +1,6 @@
 // One thread as a Team (core/team.hpp): a single warp of a single lane, whose pieces are whole rows.
 #pragma once
 
-#include <array>
 #include <chrono>
 #include <cstring>
 
@@ -87,10 +86,8 @@ class Team {
     cast_piece(call, slot, scales, row, bytes);
   }
 
-  void sum(Copy kind, std::byte* to, DType dtype, Range bytes, const Term* terms, int count) {
-    for (int nth = 0; nth < count; ++nth) terms_[nth] = {terms[nth].row + bytes.first, terms[nth].weight};
-    sum_rows(to + bytes.first, std::span(terms_).first(count), dtype, bytes.count / size_of(dtype),
-             kind == Copy::kToLargeOutput);
+  void sum(const CombineCall& call, Copy kind, std::byte* to, Range bytes, const Term* terms, int count) {
+    sum_.run(call, kind, to, bytes, std::span(terms, count));
   }
 
   static void fill(std::byte* to, Range bytes, uint8_t value) { std::memset(to + bytes.first, value, bytes.count); }
@@ -107,7 +104,7 @@ class Team {
   bool has_fault_ = false;
   ProgressLine own_line_{};
   ProgressLine watched_line_{};
-  std::array<WeightedRow, kMaxTopk + CombineCall::kMostBiases> terms_{};
+  PieceSum sum_;
 };
 
 }  // namespace expertway::cpu

@@ -32,6 +32,21 @@ __device__ __forceinline__ E4m3s<Element> to_e4m3(const Floats<Element>& floats,
   return bits_as<E4m3s<Element>>(packed);
 }
 
+template <class Element>
+__device__ __forceinline__ Floats<Element> from_e4m3(E4m3s<Element> codes) {
+  constexpr int kCount = Floats<Element>::kCount;
+  __nv_fp8x2_storage_t pairs[kCount / 2];
+  memcpy(pairs, &codes, kCount);
+  Floats<Element> floats;
+#pragma unroll
+  for (int pair = 0; pair < kCount / 2; ++pair) {
+    const float2 both = __half22float2(__nv_cvt_fp8x2_to_halfraw2(pairs[pair], __NV_E4M3));
+    floats.values[2 * pair] = both.x;
+    floats.values[2 * pair + 1] = both.y;
+  }
+  return floats;
+}
+
 /// Without the instruction for it, which only some GPUs from Blackwell on have.
 template <class Element>
 __device__ __forceinline__ auto to_e2m1(const Floats<Element>& floats, float factor) {

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/calls.hpp"
-#include "core/team.hpp"
 #include "cuda/casts.cuh"
 #include "cuda/kernels.hpp"
+#include "cuda/piece_sum.cuh"
 
 namespace expertway::cuda {
 
@@ -52,9 +52,11 @@ class Mover {
     cast_piece<Element, kAligned, kPieces.cast_elements>(Fp8{call.scale_format}, slot, scales, row, bytes);
   }
 
-  __device__ __forceinline__ void sum(Copy kind, std::byte* to, DType /*dtype*/, Range bytes, const Term* terms,
-                                      int count) const {
-    sum_vectors<kPieces.sum_bytes / kStep, kRowsInFlight>(kind, to, bytes, terms, count);
+  __device__ __forceinline__ void sum(const CombineCall& /*call*/, Copy kind, std::byte* to, Range bytes,
+                                      const Term* terms, int count) const {
+    PieceSum<Element, kAligned, kPieces.sum_bytes> sum(bytes);
+    sum.template add_rows<kRowsInFlight>(terms, count);
+    sum.store(kind, to);
   }
 
   __device__ __forceinline__ void fill(std::byte* to, Range bytes, uint8_t value) const {
@@ -77,54 +79,8 @@ class Mover {
     }
   }
 
- private:
+ protected:
   static constexpr int kRowsInFlight = kDecode ? 4 : 3;
-  static constexpr int kStep = kWarpLanes * kVectorBytes;
-
-  __device__ static Keep keep_for(Copy kind) { return kind == Copy::kToSlot ? Keep::kNormally : Keep::kBriefly; }
-
-  /// `kRows` are in flight at a time: more would not leave registers for the sums.
-  template <int kVectors, int kRows>
-  __device__ __forceinline__ void sum_vectors(Copy kind, std::byte* to, Range bytes, const Term* terms,
-                                              int count) const {
-    const int end = bytes.first + bytes.count;
-    const int first = bytes.first + lane() * kVectorBytes;
-    // Lanes past the end load the last vector again, which is cheaper than a condition on every load.
-    uint32_t offsets[kVectors];
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) offsets[i] = smaller(first + i * kStep, (end - 1) & -kVectorBytes);
-    const auto load = [&](const Term& term, uint4(&vectors)[kVectors]) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) {
-        vectors[i] = load_vector<kAligned>(term.row + offsets[i], end - offsets[i], Keep::kBriefly);
-      }
-    };
-    Floats<Element> sums[kVectors] = {};
-    const auto add = [&](const Term& term, const uint4(&vectors)[kVectors]) {
-#pragma unroll
-      for (int i = 0; i < kVectors; ++i) sums[i].add(vectors[i], term.weight);
-    };
-
-    // Cleared, or the compiler would carry what a skipped load leaves in these registers from call to call.
-    uint4 rows[kRows][kVectors] = {};
-#pragma unroll 1
-    for (int left = count; left > 0; left -= kRows, terms += kRows) {
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (row < left) load(terms[row], rows[row]);
-      }
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        if (row >= left) break;
-        add(terms[row], rows[row]);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const int offset = first + i * kStep;
-      if (offset < end) store_vector<kAligned>(to + offset, sums[i].rounded(), end - offset, keep_for(kind));
-    }
-  }
 };
 
 // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

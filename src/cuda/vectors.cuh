@@ -4,13 +4,14 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include "core/portable.hpp"
+#include "core/team.hpp"
 #include "cuda/ptx.cuh"
 
 namespace expertway::cuda {
 
 inline constexpr int kVectorBytes = 16;
 inline constexpr int kWarpLanes = 32;
+inline constexpr int kStep = kWarpLanes * kVectorBytes;  // The bytes of a vector from each lane.
 inline constexpr uint32_t kAllLanes = 0xFFFFFFFFU;
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpLanes); }
@@ -52,6 +53,8 @@ __device__ __forceinline__ uint4 load_vector(const std::byte* from, int bytes, K
   return {word(0), word(1), word(2), word(3)};
 }
 
+__device__ inline Keep keep_for(Copy kind) { return kind == Copy::kToSlot ? Keep::kNormally : Keep::kBriefly; }
+
 template <bool kAligned>
 __device__ __forceinline__ void store_vector(std::byte* to, uint4 value, int bytes, Keep keep) {
   if constexpr (kAligned) {
@@ -86,8 +89,9 @@ struct Floats {
     return floats;
   }
 
-  __device__ __forceinline__ void add(uint4 vector, float weight) {
-    const Floats term = from(vector);
+  __device__ __forceinline__ void add(uint4 vector, float weight) { add(from(vector), weight); }
+
+  __device__ __forceinline__ void add(const Floats& term, float weight) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = fmaf(term.values[i], weight, values[i]);
   }

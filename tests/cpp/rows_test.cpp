@@ -59,11 +59,11 @@ Row random_row(std::mt19937& random, const Format& format, size_t length) {
 /// Values, then scales.
 using Cast = std::pair<Bytes, Bytes>;
 
-Cast to_mxfp8(const Row& row) {
+Cast with_powers_of_two(const Row& row, size_t group_size, float smallest_amax) {
   Cast cast;
-  for (size_t first = 0; first < row.size(); first += 32) {
-    const auto group = std::span(row).subspan(first, std::min<size_t>(32, row.size() - first));
-    float amax = 0;
+  for (size_t first = 0; first < row.size(); first += group_size) {
+    const auto group = std::span(row).subspan(first, std::min(group_size, row.size() - first));
+    float amax = smallest_amax;
     for (const double value : group) amax = std::fmax(amax, std::abs(static_cast<float>(value)));
     int exponent = -126;
     while (exponent < 126 && std::ldexp(1.0F, exponent) < amax * (1.0F / 448)) ++exponent;
@@ -152,8 +152,35 @@ class Rows : public testing::TestWithParam<cpu::RowKernels> {
     }
   }
 
+  /// Adds a row and twice its FP8 cast, into both kinds of output.
+  static void check_fp8_sum(const Format& format, const Row& row) {
+    const size_t length = row.size();
+    const size_t groups = (length + 127) / 128;
+    Guarded plain(format.encode(row), format.bytes);
+    Guarded values(length, 1);
+    Guarded scales(groups, 1);
+    const std::array terms{cpu::WeightedRow{plain.data(), 1}, cpu::WeightedRow{values.data(), 2, scales.data()}};
+    GetParam().sum_fp8(values.data(), scales.data(), std::span(terms).first(1), format.dtype, length, false);
+    Row sums(length);
+    std::ranges::transform(row, sums.begin(), [](double value) { return value + 0.0; });
+    const auto [expected_values, expected_scales] = with_powers_of_two(sums, 128, 1e-4F);
+    ASSERT_EQ(scales.contents(), expected_scales);
+    ASSERT_EQ(values.contents(), expected_values);
+
+    Guarded out(length * format.bytes, 0);
+    GetParam().sum_fp8(out.data(), nullptr, terms, format.dtype, length, false);
+    const Row cast = kE4m3.decode(expected_values);
+    const Row actual = format.decode(out.contents());
+    for (size_t i = 0; i < length; ++i) {
+      const float weight = std::ldexp(2.0F, static_cast<int>(expected_scales[i / 128]) - 127);
+      const float sum = std::fma(static_cast<float>(cast[i]), weight, static_cast<float>(sums[i]));
+      ASSERT_EQ(format.code_of(actual[i]), format.code_of(sum)) << name_of(format.dtype) << " element " << i;
+    }
+  }
+
   static void check_block_cast(const Format& format, const Row& row, const cpu::Cast& how, size_t offset = 0) {
-    const auto [values, scales] = how.quantize == Quantize::kMxfp8 ? to_mxfp8(row) : to_nvfp4(row, *how.global_scale);
+    const auto [values, scales] =
+        how.quantize == Quantize::kMxfp8 ? with_powers_of_two(row, 32, 0) : to_nvfp4(row, *how.global_scale);
     Guarded input(format.encode(row), offset * format.bytes);
     Guarded out(values.size(), offset);
     Guarded out_scales(scales.size(), offset);
@@ -269,6 +296,15 @@ TEST_P(Rows, CastsAnyLengthAndAlignmentAndSpecialValuesToBlockFormats) {
     for (const Row& row : {Row(34, 0.0), Row(34, kNan), Row{-0.0, kNan, 3, 1}, Row{1, -kInfinity, -0.0, kInfinity}}) {
       check_block_casts(format, row);
     }
+  }
+}
+
+TEST_P(Rows, SumsToAndFromFp8) {
+  std::mt19937 random(5);
+  for (const Format& format : {kBFloat16, kFloat16}) check_fp8_sum(format, every_value(format));
+  for (const Format& format : kFormats) {
+    for (const size_t length : kLengths) check_fp8_sum(format, random_row(random, format, length));
+    check_fp8_sum(format, {448, 0x1p-9, -0x1p-8, 0x1p-11, kNan});
   }
 }
 

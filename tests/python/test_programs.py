@@ -65,8 +65,9 @@ def test_the_round_trip_benchmark_checks_every_mode():
 
 def test_the_round_trip_benchmark_checks_the_other_formats():
     arguments = ["--device=cpu", "--ranks=2", "--sms=1", "--json", *SMALL, "--mode", "slabs", "compact"]
-    output = output_of(sys.executable, ROOT / "benchmarks/round_trip.py", *arguments, "--format", "mxfp8", "nvfp4")
-    assert [json.loads(line)["format"] for line in output.splitlines()] == ["mxfp8", "nvfp4"] * 2
+    arguments += ["--format", "mxfp8", "nvfp4", "--combine", "fp8"]
+    rows = map(json.loads, output_of(sys.executable, ROOT / "benchmarks/round_trip.py", *arguments).splitlines())
+    assert [(row["format"], row["combine"]) for row in rows] == [("mxfp8", "fp8"), ("nvfp4", "fp8")] * 2
 
 
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=needs_network)])

@@ -21,7 +21,7 @@ def expected_bytes(trial, peer):
     tokens = len(choices.unique())
     scale_bytes = 0 if data.scales is None else 4 * data.scales.shape[1]
     weight_bytes = 4 * trip.topk if "weights" in trial.inputs else 0
-    row_bytes = trip.hidden * trip.dtype.itemsize
+    row_bytes = trip.hidden + -(-trip.hidden // 128) if trip.fp8_combine else trip.hidden * trip.dtype.itemsize
     # A row that is summed at home takes its weight along.
     home_bytes = len(choices) * (row_bytes + 4) if trip.sum == "at_home" else tokens * row_bytes
     values = tokens * trip.topk if trip.layout == "compact" else len(choices)
@@ -50,6 +50,7 @@ COUNTED = {
     "nvfp4": Trip(block_format="nvfp4", hidden=1000),
     "compact with values": Trip(layout="compact", fp8="ue8m0", cast_by_caller=True, values="owner", split=True),
     "at home": Trip(sum="at_home", topk=6),
+    "fp8 combine": Trip(fp8_combine=True, hidden=2500, topk=6),
     "streamed": Trip(tokens=(1500, 0, 700, 3), hidden=512, routing="skewed"),
 }
 

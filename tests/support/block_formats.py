@@ -1,4 +1,4 @@
-"""MXFP8, NVFP4 and tiled scales, from the documented rules alone. It uses nothing of the library."""
+"""MXFP8, NVFP4, tiled scales and the rows of an FP8 combine, from the documented rules alone."""
 
 import torch
 from torch.nn.functional import pad
@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 E4M3 = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
 E4M3_NAN = 127
+POWERS = torch.tensor([2.0**exponent for exponent in range(-126, 127)], dtype=torch.float64)
 GROUPS = {"mxfp8": 32, "nvfp4": 16}
 
 
@@ -26,14 +27,24 @@ def _as_words(codes):
     return padded.to(torch.uint8).flatten().view(torch.int32).view(len(codes), padded.shape[1] // 4)
 
 
+def _to_e4m3(x, size, floor):
+    """The codes by group, and the index in POWERS of each group's scale."""
+    groups = _by_group(x, size)
+    wanted = torch.where(groups.isnan(), 0, groups.abs()).amax(-1).clamp(min=floor) * torch.tensor(1 / 448)
+    chosen = torch.searchsorted(POWERS, wanted.double()).clamp(max=len(POWERS) - 1)
+    codes = nearest(E4M3, groups.abs() / POWERS[chosen, None]) + 128 * groups.signbit()
+    return torch.where(groups.isnan(), E4M3_NAN, codes).to(torch.uint8).view(torch.float8_e4m3fn), chosen
+
+
 def cast_mxfp8(x):
-    groups = _by_group(x, GROUPS["mxfp8"])
-    wanted = torch.where(groups.isnan(), 0, groups.abs()).amax(-1) * torch.tensor(1 / 448)
-    powers = torch.tensor([2.0**exponent for exponent in range(-126, 127)], dtype=torch.float64)
-    chosen = torch.searchsorted(powers, wanted.double()).clamp(max=len(powers) - 1)
-    codes = nearest(E4M3, groups.abs() / powers[chosen, None]) + 128 * groups.signbit()
-    codes = torch.where(groups.isnan(), E4M3_NAN, codes).flatten(1)[:, : x.shape[1]]
-    return codes.to(torch.uint8).contiguous().view(torch.float8_e4m3fn), _as_words(chosen + 1)
+    values, chosen = _to_e4m3(x, GROUPS["mxfp8"], 0)
+    return values.flatten(1)[:, : x.shape[1]].contiguous(), _as_words(chosen + 1)
+
+
+def through_fp8(x):
+    """float64: what an FP8 combine makes of the rows that it sends."""
+    values, chosen = _to_e4m3(x, 128, 1e-4)
+    return (values.double() * POWERS[chosen, None]).flatten(1)[:, : x.shape[1]]
 
 
 def cast_nvfp4(x, global_scale=None):

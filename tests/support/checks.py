@@ -105,7 +105,8 @@ def expected_sums(trial, missing):
     weights = data.weights[mine] if trip.weights in ("early", "late") and not compact else None
     biases = [bias[mine] for bias in data.biases]
     sites = cluster.current().sites(trial.rank.size)
-    expected = reference.combine(data.result(token, column), owner, weights, trip.sum, biases, compact, sites)
+    link = block_formats.through_fp8 if trip.fp8_combine else None
+    expected = reference.combine(data.result(token, column), owner, weights, trip.sum, biases, compact, sites, link)
     if trip.values == "added":
         per_rank = [data.value(rank, token, column) * (owner == rank).any(1, True) for rank in range(trial.rank.size)]
         return expected, sum(per_rank)

@@ -101,17 +101,24 @@ def fma(a, b, c):
     return total.float()
 
 
-def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_rank=False, sites=None):
+def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_rank=False, sites=None, link=None):
     """One home's output.
 
     `rows` is [tokens, topk, hidden], the result for each choice, and `owner` is [tokens, topk] from `owners`.
     `one_row_per_rank` is for the compact layout, where a rank's row counts once however many columns name it.
     `sites` gives for each rank the lowest of those whose sums a relay adds up.
+    `link` gives what arrives of float32 rows that are sent. By default they are rounded to the rows' type.
     """
     tokens, topk, hidden = rows.shape
     every_column = torch.arange(topk)
     if one_row_per_rank and order == "at_home":
         order = "by_column"
+
+    def accumulate(total, row, weight=None):
+        """`link`'s rows can be too large for float32."""
+        if weight is None and row.dtype == torch.float32:
+            return total + row
+        return fma(row, torch.ones(()) if weight is None else weight, total)
 
     def add(total, chosen):
         if one_row_per_rank:
@@ -119,7 +126,8 @@ def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_ran
         for column in chosen.any(0).nonzero().flatten().tolist():
             live = chosen[:, column].nonzero().flatten()
             row = rows[live, column].float()
-            total[live] = total[live] + row if weights is None else fma(row, weights[live, column, None], total[live])
+            row = link(row) if link and order == "at_home" else row
+            total[live] = accumulate(total[live], row, None if weights is None else weights[live, column, None])
         return total
 
     def add_partials(total, among, group, partial):
@@ -127,7 +135,8 @@ def combine(rows, owner, weights=None, order="by_rank", bias=(), one_row_per_ran
         turn = torch.where(among, {"by_rank": group, "by_column": last_column_of(group)}[order], -1)
         for now in turn[turn >= 0].unique().tolist():
             # A sum that starts from +0 is never -0, so the zeros of the tokens that were not chosen change nothing.
-            total = total + partial(turn == now).to(rows.dtype).float()
+            sums = partial(turn == now)
+            total = accumulate(total, link(sums) if link else sums.to(rows.dtype).float())
         return total
 
     def rank_sum(chosen):

@@ -124,6 +124,7 @@ class Trial:
             "weighted": False if self.trip.weights == "unused" else None,
             "topk_weights": self.inputs.get("late_weights"),
             "sum": self.trip.sum,
+            "quantize": "fp8" if self.trip.fp8_combine else None,
             "bias": biases[0] if len(biases) == 1 else biases or None,
             "out": self.outputs.get("out"),
             "values": self.inputs.get("values"),

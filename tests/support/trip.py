@@ -46,6 +46,7 @@ class Trip:
 
     weights: str | None = "early"  # "early" (with dispatch), "late" (at combine), "unused" (sent, not applied).
     sum: str = "by_rank"
+    fp8_combine: bool = False
     biases: int = 0
     values: str | None = None  # "owner" or, if compact, "added".
     extra: dict = field(default_factory=dict)  # More dispatch options.

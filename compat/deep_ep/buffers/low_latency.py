@@ -12,7 +12,7 @@ from deep_ep.buffers.base import BufferBase
 from deep_ep.buffers.handles import LowLatencyHandle
 from deep_ep.utils.event import EventOverlap
 from expertway import InvalidArgumentError
-from expertway.options import DispatchOptions
+from expertway.options import CombineOptions
 
 Hook = Callable[[], None] | None
 
@@ -53,11 +53,11 @@ class LowLatencyMode(BufferBase):
             raise InvalidArgumentError(_BOTH_FLAGS)
         exchange, max_tokens = self._exchange, num_max_dispatch_tokens_per_rank
         split = async_finish or return_recv_hook
-        cast: DispatchOptions = {}
+        cast: dict[str, Any] = {}
         if use_nvfp4:
             cast = _nvfp4.options(x_global_scale)
         elif use_fp8:
-            scale_format: Any = "ue8m0" if use_ue8m0 else "pow2" if round_scale else None
+            scale_format = "ue8m0" if use_ue8m0 else "pow2" if round_scale else None
             cast = {"quantize": "fp8", "scale_format": scale_format, "column_major_scales": True}
         sent: Any = (exchange.send_dispatch if split else exchange.dispatch)(
             x,
@@ -97,21 +97,24 @@ class LowLatencyMode(BufferBase):
         threshold: int = 0,
         num_sms: int = 3,
     ) -> tuple[Tensor, EventOverlap, Hook]:
-        """Returns each token's weighted sum, the event and the hook."""
-        if use_logfmt or overlap or combine_wait_recv_cost_stats is not None:
-            refuse("the LogFMT encoding", use_logfmt=use_logfmt)
+        """Returns each token's weighted sum, the event and the hook. With `use_logfmt` the rows travel as FP8."""
+        if overlap or combine_wait_recv_cost_stats is not None:
             refuse("a combine that waits for the experts' signals", overlap=overlap)
             refuse(_WAIT_COSTS, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
         if zero_copy:
             x = self._filled_combine_input(handle)
         if topk_idx is not handle.topk_idx or edit_count(topk_idx) != handle.topk_edits:
             topk_weights = _without_dropped(topk_weights, topk_idx)
+        options: CombineOptions = {"topk_weights": topk_weights, "out": out}
+        if use_logfmt:
+            options["quantize"] = "fp8"
         if not (async_finish or return_recv_hook):
-            return self._exchange.combine(x, handle.routing, topk_weights=topk_weights, out=out), EventOverlap(), None
+            return self._exchange.combine(x, handle.routing, **options), EventOverlap(), None
         if async_finish and return_recv_hook:
             raise InvalidArgumentError(_BOTH_FLAGS)
         # To sum on the experts' ranks, the send half would have to wait for the homes' weights.
-        pending = self._exchange.send_combine(x, handle.routing, topk_weights=topk_weights, out=out, sum="at_home")
+        options["sum"] = "at_home"
+        pending = self._exchange.send_combine(x, handle.routing, **options)
         event, hook = self._streams.finish(pending, return_recv_hook)
         return pending.result, event, hook
 

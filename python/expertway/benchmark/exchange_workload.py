@@ -45,6 +45,8 @@ class ExchangeWorkload(Workload[Batch]):
                 self.combine_options = {"topk_weights": self.weights}
             elif case.mode == "slabs-split":
                 self.combine_options = {"topk_weights": self.weights, "sum": "at_home"}
+        if case.combine == "fp8":
+            self.combine_options["quantize"] = "fp8"
 
     def dispatch(self) -> Batch:
         if self.case.mode == "slabs-split":

@@ -19,6 +19,7 @@ DECODE_TOKENS = 512  # Up to here sizes are static and calls are replayed from a
 DECODE_CAPACITY = 128
 PREFILL_ALIGNMENT = 128
 TOLERANCE = 2e-2
+FP8_COMBINE_TOLERANCE = 6e-2
 
 # slabs: BF16 in, cast on the way, weighted combine. slabs-late: the same, with weights given only to combine.
 # slabs-split: the same again, as two halves per call and summed at home, which is how deep_ep's hooks run.
@@ -38,6 +39,7 @@ class Case:
     skew: float = 0.0
     fp8: bool = True  # Otherwise dispatch moves BF16.
     format: Format = "fp8"  # What stands in for FP8. Only Expertway's own workload has the others.
+    combine: Literal["bf16", "fp8"] = "bf16"  # On the link. Likewise.
 
     @property
     def decode(self) -> bool:
@@ -76,10 +78,10 @@ def require_everywhere(rank: Rank, problem: str) -> None:
             raise WrongResultError(f"rank {peer}: {theirs.decode()}")
 
 
-def require_close(rank: Rank, name: str, actual: Tensor, expected: Tensor) -> None:
+def require_close(rank: Rank, name: str, actual: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
     """Collective."""
     errors = (actual.float() - expected).norm(dim=1) / expected.norm(dim=1)
-    wrong = (~(errors <= TOLERANCE)).nonzero().flatten().tolist()
+    wrong = (~(errors <= tolerance)).nonzero().flatten().tolist()
     problem = f"{name}: {len(wrong)} tokens are wrong; token {wrong[0]} by {errors[wrong[0]]:.3g}" if wrong else ""
     require_everywhere(rank, problem)
 
@@ -132,7 +134,8 @@ class Workload(ABC, Generic[Received]):
         out = self.combine(received)
         self.synchronize()
         expected = dequantize(self.rows, self.scales) * self._expected_factors()[:, None]
-        require_close(self.rank, str(self.case), out, expected)
+        tolerance = FP8_COMBINE_TOLERANCE if self.case.combine == "fp8" else TOLERANCE
+        require_close(self.rank, str(self.case), out, expected, tolerance)
         return out
 
     def measure(self) -> dict[str, list[float]]:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from expertway import _native
 from expertway.autograd.arguments import biases
+from expertway.debug.casts import FP8_GROUP
 from expertway.debug.checksums import bits
 from expertway.debug.choices import Choices
 from expertway.debug.findings import Call, first_of
@@ -58,7 +59,7 @@ class CombineCheck:
             "out_values": self._returned,
             "add_values": not self._labelled(),
         }
-        self.pending = shadow.send_combine(self._y.detach().flip(-1), routing, self._weights, options)
+        self.pending = shadow.send_combine(self._reverse(self._y.detach()), routing, self._weights, options)
 
     def lend(self) -> LentRows:
         return LentRows("y", self._y, self._choices.row, self._choices.source, self._choices.token)
@@ -70,7 +71,7 @@ class CombineCheck:
     def receive(self) -> None:
         with torch.inference_mode():  # The send half may have made them in it.
             for reversed_bias, bias in zip(self._reversed_biases, self._saved_biases, strict=True):
-                reversed_bias.copy_(bias.flip(-1))
+                reversed_bias.copy_(self._reverse(bias))
         self.pending.receive()
 
     @staticmethod
@@ -81,7 +82,7 @@ class CombineCheck:
         owners, given = self._owners(), self._options.get("out_values")
         values = torch.zeros_like(self._returned) if given is None else given.detach()
         pairs = {
-            "out": (result.detach(), self.pending.result().flip(-1)),
+            "out": (result.detach(), self._reverse(self.pending.result())),
             "out_values": (values, self._unlabel(owners)),
         }
         wrong = {name: _differ(*pair) for name, pair in pairs.items()}
@@ -98,6 +99,13 @@ class CombineCheck:
         ranks = sorted(set(owners[token].tolist()) - {-1})
         problem += f"; token {token} has its experts on ranks {ranks} (bad rows: {int(bad.sum())})"
         raise self.call.error(problem, token, self.call.rank, token)
+
+    def _reverse(self, rows: Tensor) -> Tensor:
+        """Channels that share an FP8 scale stay together, so a short last group is reversed by itself."""
+        short = rows.shape[-1] % FP8_GROUP
+        if not short or str(self._options.get("quantize")).strip().lower() != "fp8":
+            return rows.flip(-1)
+        return torch.cat([rows[..., :-short].flip(-1), rows[..., -short:].flip(-1)], -1)
 
     def _labelled(self) -> bool:
         """Values that are added over the ranks cannot carry labels."""

@@ -41,16 +41,28 @@ inline Shorts to_halves(Floats values) {
 }
 #endif
 
+/// Reads the upper byte of each lane. E4M3 is FP16 with a shorter exponent, but for NaN.
+inline Floats from_e4m3(Shorts codes) {
+  const Shorts magnitude = (codes >> 1) & 0x3F80;
+  const Shorts nan = (magnitude + 0x80) & 0x4000;
+  return from_halves((codes & 0x8000) | nan | magnitude) * 0x1p8F;
+}
+
 /// The unit of work: `kPairElements` neighbours of a row, in an order that suits their type.
 using Pair = std::array<Floats, 2>;
 inline constexpr size_t kPairElements = 2 * kLanes;
 
 // Each type has `widen` and `narrow`, and these for its order of a pair's elements:
 //   in_row_order   gives a byte for each
+//   from_row_order takes such bytes, each to the upper half of a lane
 //   even_and_odd   parts a number for each into those of the row's even elements and those of its odd ones
 //   by_halves      gives one number to the first half in the row, and another to the second
 struct InRowOrder {
   static std::array<Bytes, 2> in_row_order(Ints first, Ints second) { return {to_bytes(first), to_bytes(second)}; }
+  static std::array<Shorts, 2> from_row_order(Shorts bytes) {
+    const auto halves = bits_as<std::array<Bytes, 2>>(bytes);
+    return {__builtin_convertvector(halves[0], Shorts) << 8, __builtin_convertvector(halves[1], Shorts) << 8};
+  }
   static std::array<Ints, 2> even_and_odd(Ints first, Ints second) {
     return {every_other<0>(first, second), every_other<1>(first, second)};
   }
@@ -77,6 +89,7 @@ struct BFloat16 {
   }
   static Stored narrow(const Pair& values) { return {(round(values[0]) >> 16U) | (round(values[1]) & 0xFFFF0000U)}; }
   static Shorts in_row_order(Ints even, Ints odd) { return to_shorts(even | (odd << 8)); }
+  static std::array<Shorts, 2> from_row_order(Shorts bytes) { return {bytes << 8, bytes}; }
   static std::array<Ints, 2> even_and_odd(Ints even, Ints odd) { return {even, odd}; }
   static Pair by_halves(Floats first, Floats second) {
     const Floats both = lane_numbers() < static_cast<int32_t>(kLanes / 2) ? first : second;
@@ -89,6 +102,16 @@ struct BFloat16 {
     const auto bits = bits_as<Words>(values);
     const auto is_number = bits_as<Words>(values == values);  // NOLINT(misc-redundant-expression)
     return bits + ((0x7FFFU + ((bits >> 16U) & 1U)) & is_number);
+  }
+};
+
+/// Widens to the order of `Type`, so that the two can be summed.
+template <class Type>
+struct E4m3 {
+  using Stored = std::array<Shorts, 1>;
+  static Pair widen(const Stored& values) {
+    const auto codes = Type::from_row_order(values[0]);
+    return {from_e4m3(codes[0]), from_e4m3(codes[1])};
   }
 };
 

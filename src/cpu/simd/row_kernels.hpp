@@ -11,6 +11,7 @@ namespace expertway::cpu {
 struct RowKernels {
   std::string_view instruction_set;
   decltype(&sum_rows) sum;
+  decltype(&sum_fp8_rows) sum_fp8;
   decltype(&cast_row) cast;
 };
 

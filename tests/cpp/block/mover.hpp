@@ -1,7 +1,6 @@
 // A simulated warp's work on a piece of a row. Each lane moves a part, and checks what cuda/mover.cuh assumes.
 #pragma once
 
-#include <array>
 #include <cstring>
 
 #include "core/calls.hpp"
@@ -42,12 +41,14 @@ class Mover {
     cpu::cast_piece(call, slot, scales, row, mine);
   }
 
-  void sum(Copy /*kind*/, std::byte* to, DType dtype, Range bytes, const Term* terms, int count) const {
-    const Range mine = begin(bytes, kPieces.sum_bytes, kVectorBytes);
+  void sum(const CombineCall& call, Copy kind, std::byte* to, Range bytes, const Term* terms, int count) const {
+    const Range mine =
+        begin(bytes, kPieces.sum_bytes, call.fp8_slots() ? Fp8::kGroup * size_of(call.dtype) : kVectorBytes);
+    if (call.fp8_slots()) check_fp8_sum(call, kind, bytes, std::span(terms, count));
     if (mine.count == 0) return;
-    std::array<cpu::WeightedRow, kMaxTopk + CombineCall::kMostBiases> rows;
-    for (int nth = 0; nth < count; ++nth) rows.at(nth) = {vectors(terms[nth].row, mine), terms[nth].weight};
-    cpu::sum_rows(vectors(to, mine), std::span(rows).first(count), dtype, mine.count / size_of(dtype), false);
+    for (int nth = 0; nth < count; ++nth) vectors(terms[nth].row, mine);
+    vectors(to, mine);
+    cpu::PieceSum().run(call, kind, to, mine, std::span(terms, count));
   }
 
   void fill(std::byte* to, Range bytes, uint8_t value) const {
@@ -69,6 +70,16 @@ class Mover {
 
  private:
   static constexpr int kVectorBytes = 16;
+
+  static void check_fp8_sum(const CombineCall& call, Copy kind, Range bytes, std::span<const Term> terms) {
+    share_among_lanes(0);  // The GPU's lanes pass scales to each other.
+    if (call.channels_in(bytes).first % Fp8::kGroup != 0) fail("a piece begins inside a group");
+    if (kind == Copy::kToSlot && terms.empty()) fail("a push has no terms");
+    for (int nth = 0; nth < std::ssize(terms); ++nth) {
+      const bool slot = kind == Copy::kToSlot ? terms[0].in_window != 0 : nth >= call.biases;
+      if (slot != (terms[nth].in_window != 0)) fail("the GPU would take a slot for a row, or a row for a slot");
+    }
+  }
 
   /// Returns this lane's part of a piece.
   [[nodiscard]] Range begin(Range piece, int most, int unit) const {

@@ -39,6 +39,11 @@ struct Inputs {
     for (double& weight : weights) weight = static_cast<double>(1 + (random() % 3));
     x.resize(size_t{1} * tokens * scenario.hidden);
     for (double& value : x) value = static_cast<double>(random() % 13) - 6;
+    if (scenario.fp8_combine) {
+      // Every partial sum is then at most 12 times a power of two, which E4M3 holds.
+      std::ranges::fill(weights, 1);
+      for (double& value : x) value = value == 0 ? 0 : std::copysign(std::exp2(std::fmod(std::abs(value), 3)), value);
+    }
     if (scenario.quantize != Quantize::kNvfp4) return;
     // E2M1 has no 5, and a 6 in each group makes its scale 1.
     for (size_t i = 0; i < x.size(); ++i) x[i] = std::abs(x[i]) == 5 || i % scenario.hidden % 16 == 0 ? 6 : x[i];
@@ -71,6 +76,7 @@ class Trip {
     compact ? run_compact(batch, rows, values) : run_by_expert(batch, rows, values);
 
     combine = {.sum = scenario_.sum, .add_values = scenario_.extras == Extras::kAddedValues};
+    if (scenario_.fp8_combine) combine.quantize = Quantize::kFp8;
     if (scenario_.late_weights) combine.topk_weights = weights_;
     std::fill_n(combine.bias.begin(), scenario_.biases, x);
     if (scenario_.extras != Extras::kNone) {
@@ -265,6 +271,9 @@ std::vector<Scenario> scenarios() {
   all.push_back({.name = "WideFp8", .quantize = Quantize::kFp8, .max_tokens = 6, .hidden = 1200});
   all.push_back({.name = "WideMxfp8", .exact = false, .quantize = Quantize::kMxfp8, .max_tokens = 6, .hidden = 1200});
   all.push_back({.name = "WideNvfp4", .exact = false, .quantize = Quantize::kNvfp4, .max_tokens = 6, .hidden = 2200});
+  all.push_back({.name = "WideFp8Combine", .fp8_combine = true, .biases = 1, .max_tokens = 6, .hidden = 2200});
+  all.push_back(streamed({.name = "Fp8Combine", .fp8_combine = true, .extras = Extras::kValues}));
+  all.push_back(streamed({.name = "Fp8AtHome", .sum = Sum::kAtHome, .fp8_combine = true}));
   all.push_back(streamed({.name = "Nvfp4", .quantize = Quantize::kNvfp4}));
   for (const Scenario& scenario : std::initializer_list<Scenario>{
            {.name = "SumAtHome", .sum = Sum::kAtHome},

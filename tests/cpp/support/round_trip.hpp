@@ -23,7 +23,8 @@ struct Scenario {
   Format format = kBFloat16;
   Sum sum = Sum::kByRank;
   Quantize quantize = Quantize::kNone;  // In dispatch.
-  bool late_weights = false;            // They are given to combine.
+  bool fp8_combine = false;
+  bool late_weights = false;  // They are given to combine.
   Extras extras = Extras::kNone;
   int biases = 0;
   int max_tokens = 24;
