@@ -20,7 +20,9 @@ constexpr int64_t kMostDefaultBytes = 512 << 20;
 constexpr int64_t kMostNetworkBytes = int64_t{4000} << 20U;
 static_assert(kMostNetworkBytes <= net::kMostRegionBytes);
 // A parcel leaves only when all channels have filled it, so a longer round would keep the wire idle for longer.
-constexpr int kMostRoundBytes = 1 << 20;
+// A GPU spends some 25 microseconds on a round of any length, which is more than a mebibyte takes at 400 Gb/s.
+constexpr int kCpuRoundBytes = 1 << 20;
+constexpr int kGpuRoundBytes = 4 << 20;
 constexpr int kCpuSegmentRoutes = 1 << 16;
 
 // A combine needs as many inboxes as outboxes, and stand-in slots for half as many rounds.
@@ -197,7 +199,8 @@ void Network::plan(Call& call, Crossing& crossing, Demand demand, const Cargo& c
           round_up(2 * (manifests_bytes() +
                         (kOutboxShares + kInboxShares) * (kRingRounds * token_bytes + padding + kLineBytes)),
                    kPageBytes));
-  demand.round_bytes = std::min(demand.round_bytes, kMostRoundBytes / demand.budget);
+  demand.round_bytes =
+      on_cpu_ ? std::min(demand.round_bytes, kCpuRoundBytes / demand.budget) : kGpuRoundBytes / demand.budget;
   // A round is no longer than a segment, and a CPU has few channels but no limit on scratch memory.
   if (on_cpu_) demand.segment_routes = kCpuSegmentRoutes;
   call.geometry = plan_geometry(call.window, demand);

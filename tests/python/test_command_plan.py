@@ -73,7 +73,7 @@ def test_the_batch_is_what_a_real_dispatch_returns(node_pool, mode, tokens, tole
 
 def test_times_are_labelled_and_are_those_of_the_manual(tmp_path):
     report, text = report_and_text(tmp_path, "plan", "--nodes", "2, 4", "8", "--tokens", " 4096 ,128")
-    assert [round(row["modelled"]["round_trip_us"]) for row in report["results"]] == [169, 249, 385, 2953, 5404, 9491]
+    assert [round(row["modelled"]["round_trip_us"]) for row in report["results"]] == [286, 358, 473, 4922, 5603, 9057]
     assert "Modelled round trip" in text
     assert "MODELLED, not measured" in text
     for row in report["results"]:

@@ -80,7 +80,8 @@ def test_a_token_crosses_once_per_site_in_few_writes(node_pool, where, ranks, we
 @pytest.mark.parametrize("mode", ["relay", "direct"])
 def test_the_model_counts_what_is_sent(cpu_pool, mode):
     *directions, copies = zip(*cpu_pool.across(Cluster(3, mode)).run(6, count_traffic, DECODE), strict=True)
-    shape = model.Shape(6, 128, mode == "relay", ranks_per_node=2, experts=240, dispatch_round_tokens=64)
+    shape = model.Shape(6, 128, mode == "relay", ranks_per_node=2, experts=240)
+    shape = replace(shape, dispatch_round_tokens=64, combine_round_tokens=32)  # Of one CPU thread.
     for direction, sent in zip(model.DIRECTIONS, directions, strict=True):
         expected = torch.tensor([model.expected_traffic(shape, direction, slots) for slots in copies])
         assert torch.tensor(sent).sum((0, 1)).tolist() == expected.sum(0).tolist(), direction

@@ -15,12 +15,13 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks/network_model.py"
 
 def test_traffic_follows_the_wire_format():
     shape = model.Shape(ranks=16, tokens=128)
-    assert model.expected_traffic(shape, "dispatch", slots=100) == (1152 + 512 + 100 * (7424 + 64), 2)
-    assert model.expected_traffic(shape, "combine", slots=100) == (64 + 4 * 128 + 100 * 14336, 5)
+    assert model.expected_traffic(shape, "dispatch", slots=100) == (1152 + 2048 + 100 * (7424 + 64), 2)
+    assert model.expected_traffic(shape, "combine", slots=100) == (64 + 2 * 256 + 100 * 14336, 3)
 
 
 def test_odd_sizes_are_rounded_up():
     shape = model.Shape(ranks=6, ranks_per_node=2, relay=False, tokens=161, hidden=100, experts=12, topk=3, fp8=False)
+    shape = replace(shape, dispatch_round_tokens=128, combine_round_tokens=32)
     assert model.expected_traffic(shape, "dispatch", slots=7) == (4 * (144 + 2 * 512) + 7 * (256 + 32), 4 * 3)
     assert model.expected_traffic(shape, "combine", slots=7) == (4 * (64 + 6 * 128) + 7 * 256, 4 * 7)
 
@@ -46,12 +47,16 @@ def test_expected_slots_match_sampled_routing(ranks, relay):
 
 
 def test_local_work_overlaps_the_wire_only_between_rounds():
-    costs = model.Costs(1, 2, 4, per_write_us=10, gigabytes_per_second=float("inf"))
+    costs = model.Costs(
+        1, 2, 4, per_write_us=10, gigabytes_per_second=float("inf"), kernel_call_us=0, kernel_round_us=0
+    )
     one_round = model.Shape(ranks=16, tokens=128)
     four_rounds = replace(one_round, dispatch_round_tokens=32)
     assert model.modelled_us(one_round, "dispatch", 100, costs) == 7 + 100 + 20
     assert model.modelled_us(four_rounds, "dispatch", 100, costs) == 7 + 100 + 50 / 4
     assert model.modelled_us(four_rounds, "dispatch", 8, costs) == 7 + 50 + 8 / 4
+    slow_kernels = replace(costs, kernel_call_us=3, kernel_round_us=5)
+    assert model.modelled_us(four_rounds, "dispatch", 100, slow_kernels) == 10 + 120 + 50 / 4
 
 
 def test_one_node_takes_only_its_local_time():
@@ -74,7 +79,7 @@ def test_narrow_rows_get_longer_rounds():
     default = model.Shape(ranks=16, tokens=128)
     assert model.with_rounds_for_its_rows(default) == default
     narrow = model.with_rounds_for_its_rows(replace(default, hidden=2880, fp8=False))
-    assert (narrow.dispatch_round_tokens, narrow.combine_round_tokens) == (128, 64)
+    assert (narrow.dispatch_round_tokens, narrow.combine_round_tokens) == (512, 128)
 
 
 def test_the_output_is_labelled_a_model_and_never_beats_the_wire():

@@ -9,7 +9,8 @@ import numpy
 ASSUMPTIONS = """\
 Routing is uniform and no rank is late. Each rank has one NIC that runs at its line rate in both directions, on a fabric
 with no congestion. Credits never stall a sender. Work within the node takes what was measured for 8 ranks sharing one
-H200, with no NVLink, at any group size, and overlaps the wire only between rounds. A real run is likely to be slower.
+H200, with no NVLink, at any group size, plus what the kernels that cross nodes add to each call and round. It overlaps
+the wire only between rounds. A real run is likely to be slower.
 """
 
 Direction = Literal["dispatch", "combine"]
@@ -36,8 +37,9 @@ class Shape:
     experts: int = 256
     topk: int = 8
     fp8: bool = True
-    dispatch_round_tokens: int = 128
-    combine_round_tokens: int = 32
+    # Those of 32 SMs with the default buffers.
+    dispatch_round_tokens: int = 512
+    combine_round_tokens: int = 64
 
     def __post_init__(self) -> None:
         if self.ranks % self.ranks_per_node or self.experts % self.ranks:
@@ -66,13 +68,15 @@ class Shape:
 
 @dataclass(frozen=True)
 class Costs:
-    """Of the times only the first is measured, on an H100. The others are guesses for InfiniBand; EFA is slower."""
+    """The first and the kernels' times are measured, on an H100. The others are guesses for InfiniBand."""
 
     gpu_to_proxy_us: float = 3
     acknowledged_write_us: float = 6
     signal_us: float = 4
     per_write_us: float = 1  # The proxy's work on a write and its signal, which is not taken to overlap the wire.
     gigabytes_per_second: float = 50
+    kernel_call_us: float = 15
+    kernel_round_us: float = 26
 
 
 class Traffic(NamedTuple):
@@ -118,7 +122,8 @@ def modelled_us(shape: Shape, direction: Direction, local_us: float, costs: Cost
     if shape.sites == 0:
         return local_us
     traffic = expected_traffic(shape, direction)
-    latency_us = costs.gpu_to_proxy_us + costs.acknowledged_write_us + costs.signal_us
+    latency_us = costs.gpu_to_proxy_us + costs.acknowledged_write_us + costs.signal_us + costs.kernel_call_us
+    local_us += shape.rounds(direction) * costs.kernel_round_us
     shorter, longer = sorted([local_us, wire_us(traffic, costs) + traffic.writes * costs.per_write_us])
     # A pipeline of two stages hides all but one round of the shorter.
     return latency_us + longer + shorter / max(1, shape.rounds(direction))
