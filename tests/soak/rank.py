@@ -36,14 +36,15 @@ class _Player:
         self.delay_chance = episode.delay_chances[rank.rank]
         self.delay_share = 1.0
         self.on_gpu = rank.device.type == "cuda"
-        if self.on_gpu:
+        self.side = None
+        if self.on_gpu and rank.rank < torch.cuda.device_count():  # One for each GPU.
             self.side, self.ballast = torch.cuda.Stream(), torch.zeros(BALLAST_FLOATS, device=rank.device).add_(1)
             torch.cuda.synchronize()
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self.delays.random() < self.delay_chance * self.delay_share:
             time.sleep(self.delays.random() ** 4 * LONGEST_DELAY)
-        if self.on_gpu and self.side.query():
+        if self.side is not None and self.side.query():
             with torch.cuda.stream(self.side):
                 self.ballast.add_(1)
         self.record["in_call"] = True
