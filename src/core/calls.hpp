@@ -11,6 +11,8 @@
 
 namespace expertway {
 
+struct Meters;
+
 /// A launch runs any of these steps of a call.
 enum Step : uint8_t {
   kSend = 1,
@@ -54,6 +56,7 @@ struct Call : Launch {
   uint64_t first_call = 0;
   int64_t timeout_ns = 0;
   Report* report = nullptr;
+  Meters* meters = nullptr;  // Null unless the call counts towards statistics.
   bool count_traffic = false;
   uint32_t fields[kFieldCount] = {};  // NOLINT(*-avoid-c-arrays): std::array's members are host functions.
 
