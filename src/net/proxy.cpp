@@ -3,12 +3,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <mutex>
 #include <string_view>
 #include <utility>
 
 #include "core/collective.hpp"
+#include "core/log.hpp"
 #include "core/require.hpp"
 #include "memory/node.hpp"
 #include "net/worker.hpp"
@@ -67,11 +67,10 @@ ProviderNeeds needs_of(const std::vector<Place>& places, int rank, const Gpu* gp
 void mention_sockets(const Transport& transport) {
   static std::once_flag once;
   std::call_once(once, [&] {
-    const std::string line = fmt::format(
-        "expertway: libfabric found no RDMA device, so nodes are connected by tcp over {}. Set "
-        "EXPERTWAY_PROVIDER=tcp to silence this.\n",
-        transport.nics.front());
-    std::fputs(line.c_str(), stderr);
+    write_log(LogLevel::kWarning,
+              fmt::format("libfabric found no RDMA device, so nodes are connected by tcp over {}. Set "
+                          "EXPERTWAY_PROVIDER=tcp to silence this.",
+                          transport.nics.front()));
   });
 }
 
