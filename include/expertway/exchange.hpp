@@ -7,8 +7,10 @@
 
 #include "expertway/batch.hpp"
 #include "expertway/error.hpp"
+#include "expertway/log.hpp"
 #include "expertway/network.hpp"
 #include "expertway/options.hpp"
+#include "expertway/statistics.hpp"
 #include "expertway/tensor.hpp"
 
 namespace expertway {
@@ -97,6 +99,9 @@ class Exchange {
   [[nodiscard]] int64_t window_bytes() const;
   /// One entry per rank. Needs `Config::count_traffic`, and waits for this rank's calls.
   std::vector<Traffic> traffic();
+  /// Needs `Config::statistics`. Waits for this rank's calls, and for graph replays on `stream`. It involves no other
+  /// rank, and works after a failure too.
+  Statistics statistics(Stream stream = nullptr);
 
   /// Each rank's node. Nodes are numbered from zero, in the order of their first ranks. One that has not joined has -1.
   /// `rejoin` changes it.

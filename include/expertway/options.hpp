@@ -54,6 +54,9 @@ struct Config {
   // With `carry_on`, the group may be only some of the exchange's ranks. The rest are masked until they join.
   int size = 0;             ///< Zero is the group's.
   std::optional<int> rank;  ///< By default the group's.
+
+  /// Makes `Exchange::statistics` count. By default as `EXPERTWAY_STATISTICS` says, and otherwise off.
+  std::optional<bool> statistics;
 };
 
 enum class Layout : uint8_t {

@@ -12,6 +12,7 @@
 #include "core/require.hpp"
 #include "expertway/exchange.hpp"
 #include "gil.hpp"
+#include "logging.hpp"
 #include "options.hpp"
 #include "torch.hpp"
 
@@ -194,7 +195,7 @@ std::vector<int> nodes(int rank, int size, nb::handle all_gather, Device device)
 void construct(PyExchange* self, int group_rank, int group_size, nb::handle all_gather, int experts, int topk,
                int64_t hidden, int64_t max_tokens, Device device, int sms, double timeout, int64_t window_bytes,
                bool count_traffic, uint64_t first_call, nb::handle mode, int64_t network_bytes, bool carry_on, int size,
-               std::optional<int> rank) {
+               std::optional<int> rank, std::optional<bool> statistics) {
   const Group group = group_of(group_rank, group_size, all_gather);
   new (self) PyExchange(group, {.experts = experts,
                                 .topk = topk,
@@ -212,14 +213,15 @@ void construct(PyExchange* self, int group_rank, int group_size, nb::handle all_
                                 .interrupted = run_signal_handlers,
                                 .carry_on = carry_on,
                                 .size = size,
-                                .rank = rank});
+                                .rank = rank,
+                                .statistics = statistics});
 }
 
 void bind_exchange(nb::module_& module) {
   nb::class_<PyExchange> type(module, "Exchange");
   type.def("__init__", construct, "group_rank"_a, "group_size"_a, "all_gather"_a, "experts"_a, "topk"_a, "hidden"_a,
            "max_tokens"_a, "device"_a, "sms"_a, "timeout"_a, "window_bytes"_a, "count_traffic"_a, "first_call"_a,
-           "mode"_a.none(), "network_bytes"_a, "carry_on"_a, "size"_a, "rank"_a.none());
+           "mode"_a.none(), "network_bytes"_a, "carry_on"_a, "size"_a, "rank"_a.none(), "statistics"_a.none());
   const auto call = [&](const char* name, auto function) {
     type.def(name, function, "rows"_a.none(), "route"_a.none(), "weights"_a.none(), "options"_a);
   };
@@ -302,6 +304,17 @@ void bind_exchange(nb::module_& module) {
              }
              return entries;
            })
+      .def("statistics",
+           [](PyExchange& self) {
+             const Statistics totals = self.use(
+                 [stream = current_stream(self.device())](Exchange& exchange) { return exchange.statistics(stream); });
+             nb::list peers;
+             for (const PeerStatistics& peer : totals.peers) {
+               peers.append(nb::make_tuple(peer.dispatch_bytes, peer.combine_bytes, peer.dispatch_wait_ns,
+                                           peer.combine_wait_ns, peer.link_wait_ns));
+             }
+             return nb::make_tuple(totals.seconds, totals.calls, totals.expert_tokens, peers);
+           })
       .def("close", &PyExchange::close);
 }
 
@@ -314,6 +327,7 @@ NB_MODULE(_native, module) {
   // A program may well end with its exchange still open.
   nanobind::set_leak_warnings(false);
   py::import_torch();
+  py::forward_log();
   py::bind_errors(module);
   py::bind_routing(module);
   py::bind_pending<expertway::Batch>(module, "PendingBatch");

@@ -3,6 +3,7 @@
 
 #include "core/alarm.hpp"
 #include "core/calls.hpp"
+#include "core/meters.hpp"
 #include "core/progress.hpp"
 #include "core/team.hpp"
 #include "cross/alarm.hpp"
@@ -143,12 +144,39 @@ class Channel {
 
   /// Nothing else that peers wrote may be used before this and a `sync`. `tokens` may be null.
   EXPERTWAY_SHARED void check_headers(uint32_t batch, int32_t* tokens) {
+    // With exact sizes, only the last channel waits in the first launch. Across nodes, the gateway does the timing.
+    if (!Team::kCrosses && times_waits(call_.runs(kCount) ? call_.geometry.channels.value - 1 : 0)) [[unlikely]] {
+      each_beside(team_, call_.ranks.value, [&](int peer) { time_arrival(peer); });
+    }
     each(team_, call_.ranks.value * kFieldCount, [&](int index) { check_field(index, batch, tokens); });
   }
 
   /// The same by one warp.
   EXPERTWAY_SHARED void check_headers_by_lanes(uint32_t batch) {
     each_lane(team_, call_.ranks.value * kFieldCount, [&](int index) { check_field(index, batch, nullptr); });
+  }
+
+  /// Whether the call keeps statistics, and this is `channel`. One channel times a wait that all have.
+  [[nodiscard]] EXPERTWAY_SHARED bool times_waits(int channel) const {
+    return call_.meters != nullptr && team_.channel() == channel;
+  }
+
+  /// If `times_waits`, before any other wait for the peer: waits until it has begun the call, and adds up the time.
+  EXPERTWAY_SHARED void time_arrival(int peer) {
+    if (peer == call_.rank) return;
+    const uint64_t* address = word(call_.rank, peer * kFieldCount + kKind);
+    const Tag tag = opening().tag;
+    Stopwatch stopwatch(arrival_meter(call_, peer));
+    wait(Phase::kHeader, peer, [&] { return stopwatch.poll(team_, tag.matches(load_word(address))); });
+    stopwatch.stop();
+  }
+
+  /// The same for all peers, by one warp of `channel`. There are no more ranks than lanes.
+  EXPERTWAY_SHARED void time_arrivals_by_lanes(int channel) {
+    if (!times_waits(channel)) [[likely]]
+      return;
+    if (team_.lane() < call_.ranks.value) time_arrival(team_.lane());
+    team_.sync_lanes();
   }
 
   /// By one thread: starts following the peers' progress on a channel, until they have sent everything or `to_the_end`.

@@ -115,6 +115,7 @@ const Report& Engine::await_counts(uint64_t serial) const {
 void Engine::barrier(Stream stream) {
   Crossed<Call> call = rowless_call();
   prepare(call, CallKind::kBarrier, 1);
+  call.meters = nullptr;  // A wait that the caller asks for says nothing about a peer.
   begin(call, kSend | kReceive, stream);
   check();
 }
@@ -152,8 +153,12 @@ void Engine::announce_finished(Stream stream) {
   launch(call, stream);
 }
 
-void Engine::synchronize(Stream stream) {
+void Engine::await_stream(Stream stream) const {
   await_device([&](uint32_t /*turns*/) { return !backend_->busy(stream); });
+}
+
+void Engine::synchronize(Stream stream) {
+  await_stream(stream);
   // A write that cannot be delivered is the receiver's error, and this rank's in its next call.
   // To carry on, this rank must not be held up by a write to a stopped peer.
   if (network_ && !config_.carry_on) proxy()->drain();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <memory>
 #include <mutex>
 #include <string_view>
@@ -19,6 +20,11 @@ namespace expertway {
 class Engine {
  public:
   Engine(const Group& group, Config config);
+  Engine(const Engine&) = delete;
+  Engine(Engine&&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  Engine& operator=(Engine&&) = delete;
+  ~Engine();
 
   [[nodiscard]] std::unique_lock<std::mutex> lock() { return std::unique_lock(mutex_); }
 
@@ -101,6 +107,7 @@ class Engine {
   void synchronize(Stream stream);
   [[nodiscard]] RouteCounts count_routes(const Tensor& topk_ids, int experts, Stream stream) const;
   [[nodiscard]] std::vector<Traffic> traffic() const;
+  [[nodiscard]] Statistics statistics(Stream stream);
 
  private:
   template <class AnyCall>
@@ -120,16 +127,21 @@ class Engine {
 
   void lay_out(const Members& members, int process);
   void restart_calls(std::byte* window);
+  void reset_meters();
+  void log_connection(std::string_view event) const;
   // Makes the fault readable. Partner: `tell_host`.
   [[nodiscard]] bool has_failed() const { return load_acquire(&common_.report->failed) != 0; }
   [[nodiscard]] bool has_ended() const { return has_failed() || load_word(&common_.report->interrupted) != 0; }
   template <class Done>
   void await_device(Done done) const;
+  void await_stream(Stream stream) const;
   void require_carrying_on(std::string_view call) const;
 
   Config config_;
   std::vector<int> nodes_;
   std::unique_ptr<Network> network_;  // Outlasts the backend, whose last kernels may still be posting to it.
+  Windows meters_;                    // Likewise.
+  std::chrono::steady_clock::time_point metered_since_;
   std::unique_ptr<Backend> backend_;
   Capabilities capabilities_{};
   int sms_ = 0;

@@ -4,6 +4,8 @@
 
 #include "core/collective.hpp"
 #include "core/engine.hpp"
+#include "core/environment.hpp"
+#include "core/meters.hpp"
 #include "core/require.hpp"
 #include "memory/node.hpp"
 #include "memory/system.hpp"
@@ -44,6 +46,12 @@ std::unique_ptr<Backend> make_backend(const Config& config) {
 #endif
 }
 
+bool wants_statistics(const Config& config) {
+  if (config.statistics) return *config.statistics;
+  const auto variable = Variable::read("EXPERTWAY_STATISTICS");
+  return variable && variable->flag();
+}
+
 void check_group(const Group& group) {
   require(group.size >= 1 && group.size <= kMaxRanks, "the group has {} ranks; expected 1 to {}", group.size,
           kMaxRanks);
@@ -60,9 +68,11 @@ Engine::Engine(const Group& group, Config config) : config_(std::move(config)) {
     settle_rank(group, config_);
     config_.mode = choose_mode(config_);
     backend_ = make_backend(config_);
+    if (wants_statistics(config_)) meters_ = backend_->share({}, {0}, round_up<int64_t>(sizeof(Meters), kGpuPageBytes));
   });
   if (config_.device != kCpu) config_.window_bytes = round_up(config_.window_bytes, kGpuPageBytes);
   connect(group);
+  log_connection("created");
 }
 
 void Engine::rejoin(const Group& group, Stream stream) {
@@ -74,6 +84,7 @@ void Engine::rejoin(const Group& group, Stream stream) {
     backend_->synchronize_device();
   });
   connect(group);
+  log_connection("rejoined");
 }
 
 void Engine::connect(const Group& group) {
@@ -99,6 +110,7 @@ void Engine::connect(const Group& group) {
     auto* window = reinterpret_cast<std::byte*>(common_.control(rank()));
     if (network_) network_->adopt(std::move(connection), *backend_, window);
     if (rejoins) restart_calls(window);
+    if (common_.meters != nullptr) reset_meters();
     name_ = name;
     nodes_.assign(ranks(), -1);
     for (int process = 0; process < group.size; ++process) nodes_[members.ranks[process]] = members.nodes[process];
@@ -155,6 +167,7 @@ void Engine::lay_out(const Members& members, int process) {
   const double seconds = config_.timeout_seconds * (config_.carry_on ? config_.size + 1 : 1);
   common_.timeout_ns = std::llround(std::min(seconds, 2 * kLongestTimeoutSeconds) * 1e9);
   common_.report = backend_->report();
+  common_.meters = reinterpret_cast<Meters*>(meters_.base);
   common_.count_traffic = config_.count_traffic;
 }
 

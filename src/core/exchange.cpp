@@ -3,6 +3,7 @@
 #include "core/engine.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
+#include "core/trace.hpp"
 #include "memory/node.hpp"
 
 namespace expertway {
@@ -22,11 +23,13 @@ auto send(Engine& engine, bool both, Make make) {
 auto start_dispatch(const std::shared_ptr<Engine>& engine, bool both, const Tensor& x, const Tensor& topk_ids,
                     const std::shared_ptr<const Routing>& routing, const Tensor& topk_weights,
                     const DispatchOptions& options) {
+  const TraceRange range(both ? "dispatch" : "send_dispatch");
   return send(*engine, both, [&] { return make_dispatch(engine, x, topk_ids, routing, topk_weights, options); });
 }
 
 auto start_combine(const std::shared_ptr<Engine>& engine, bool both, const Tensor& y, const Batch& batch,
                    const CombineOptions& options) {
+  const TraceRange range(both ? "combine" : "send_combine");
   return send(*engine, both, [&] { return make_combine(engine, y, batch, options); });
 }
 
@@ -34,6 +37,7 @@ auto start_combine(const std::shared_ptr<Engine>& engine, bool both, const Tenso
 
 template <class Result>
 const Result& Pending<Result>::receive(Stream stream) {
+  const TraceRange range(std::is_same_v<Result, Batch> ? "receive_dispatch" : "receive_combine");
   const auto lock = operation_->engine().lock();
   operation_->receive(stream);
   operation_->engine().check();
@@ -92,6 +96,7 @@ RouteCounts Exchange::count_routes(const Tensor& topk_ids, int experts, Stream s
 }
 
 void Exchange::barrier(Stream stream) {
+  const TraceRange range("barrier");
   const auto lock = engine_->lock();
   engine_->barrier(stream);
 }
@@ -128,6 +133,11 @@ int64_t Exchange::window_bytes() const { return engine_->config().window_bytes; 
 std::vector<Traffic> Exchange::traffic() {
   const auto lock = engine_->lock();
   return engine_->traffic();
+}
+
+Statistics Exchange::statistics(Stream stream) {
+  const auto lock = engine_->lock();
+  return engine_->statistics(stream);
 }
 
 const std::vector<int>& Exchange::nodes() const { return engine_->nodes(); }

@@ -60,6 +60,7 @@ class ExpertPlan {
       routing.counts[column] = counts()[column];
       routing.ends[column] = offsets()[column] + counts()[column];
       if (call_.expert_load != nullptr) call_.expert_load[column] += counts()[column];
+      meter_expert(call_, column, counts()[column]);
     });
     each(team_, call_.ranks.value * columns(), [&](int index) {
       const int source = call_.count_columns.divide(index);

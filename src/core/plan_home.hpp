@@ -188,6 +188,7 @@ class HomePlan {
     Choice* choices = call_.routing.choices + (first_token + index / topk) * topk;
     const int column = index % topk;
     choices[column].order = order_of(topk, column, [&](int other) { return choices[other].owner; });
+    meter_choice(call_, team_.channel(), choices[column]);
   }
 
   Team& team_;

@@ -75,6 +75,10 @@ class Gateway {
   /// Before any other wait for a rank of this node. Ends with a `sync`.
   EXPERTWAY_SHARED bool check_neighbours(uint32_t batch) {
     if (neighbours_agree_) return true;
+    if (channel_.times_waits(0)) [[unlikely]] {
+      each_beside(team_, topology().neighbour_count,
+                  [&](int seat) { channel_.time_arrival(topology().neighbours[seat]); });
+    }
     each(team_, topology().neighbour_count * kFieldCount, [&](int index) {
       channel_.check_field(topology().neighbours[index / kFieldCount] * kFieldCount + index % kFieldCount, batch,
                            nullptr);
@@ -176,7 +180,8 @@ class Gateway {
   EXPERTWAY_SHARED void forward_header(int guest, uint32_t batch) {
     const int home = topology().links[kHomeward][guest].rank;
     if (channel_.opening().tag.matches(channel_.peek(home * kFieldCount + kTokens))) return;
-    const bool present = links_.await(home, counters().manifest(), 1, Phase::kHeader);
+    uint64_t* meter = call_.meters != nullptr ? arrival_meter(call_, home) : nullptr;
+    const bool present = links_.await(home, counters().manifest(), 1, Phase::kHeader, meter);
     if (!present && !links_.gone(home)) return;
     const uint32_t tokens = present ? manifest(guest).fields[kTokens] : 0;
     if (tokens > kMaxTokens) return refuse(home, tokens);

@@ -51,17 +51,20 @@ class Links {
   }
 
   /// Returns whether the counter reached `value`. If not, the channel has failed or the peer is gone.
-  EXPERTWAY_SHARED bool await(int peer, int index, uint64_t value, Phase phase) {
+  /// The time that it took is added to `meter`, if there is one.
+  EXPERTWAY_SHARED bool await(int peer, int index, uint64_t value, Phase phase, uint64_t* meter = nullptr) {
     if (team_.crossing().carries_on()) pulse(team_.now_ns());
     if (gone(peer)) return false;
     const uint64_t* word = counter(peer, index);
     bool reached = false;
     Vigil vigil;
+    Stopwatch stopwatch(meter);
     const bool ok = channel_.wait(phase, peer, [&] {
       // Makes the bytes of the writes that raised it readable. Partner: `signal`, or the proxy's increment.
-      reached = load_acquire(word) >= value;
+      reached = stopwatch.poll(team_, load_acquire(word) >= value);
       return reached || (team_.crossing().carries_on() && ++vigil.spins % kSpinsPerLook == 0 && gives_up(peer, vigil));
     });
+    stopwatch.stop();
     if (ok && !reached) {
       gone_list()[peer] = true;
       mask(peer);

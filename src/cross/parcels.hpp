@@ -89,7 +89,8 @@ class Parcels {
   EXPERTWAY_SHARED void await(int round, Phase phase) {
     each_link(opposite(), round, [&](int /*link*/, Topology::Link from, const Flow& flow) {
       links().await(from.rank, counters().parcels(direction_, flow.place(round)),
-                    flow.whole ? 1 : round / kRingRounds + 1, phase);
+                    flow.whole ? 1 : round / kRingRounds + 1, phase,
+                    channel_.times_waits(0) ? &call_.meters->waits[from.rank].link_ns : nullptr);
     });
     if (site_reads() && links().staged() && channel_.sync()) bring_in(round);
   }
