@@ -26,6 +26,7 @@ class Combine {
     if (team_.warp() == Team::kWarps / 2) segment_.recall(channel_);
     segment_.clear(call_.arrivals);
     segment_.clear(call_.sums);
+    meter_slice(team_, call_);
   }
 
   EXPERTWAY_SHARED void close() {

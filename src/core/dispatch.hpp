@@ -97,6 +97,7 @@ class Dispatch {
     if (call_.replay) {
       experts_.recall_counts();
       if (team_.warp() == Team::kWarps / 2) segment_.recall(channel_);
+      meter_slice(team_, call_);
     } else if (call_.runs(kSend)) {
       home_.prepare();
     }

@@ -58,7 +58,13 @@ struct DecodeCombine {
     bool listed = true;
     if (call.runs(kSend) && flags) greet();
     if (call.runs(kSend) && !flags) {
-      team.warp() < kListingWarps ? list_pushes() : mail_weights();
+      if (team.warp() < kListingWarps) {
+        list_pushes();
+      } else {
+        mail_weights();
+        meter_slice(call, team.channel(), team.thread() - kListingWarps * kWarpLanes,
+                    (kMovingWarps - kListingWarps) * kWarpLanes);
+      }
       listed = channel.sync_all_but_last();
     }
     // The stages run one copy of the code, which the first leaves in the instruction cache. This rank's own rows need
@@ -83,6 +89,8 @@ struct DecodeCombine {
   }
 
   static constexpr int kListingWarps = kMovingWarps - 2;
+  // Between the warps that push this rank's own rows and those that list the sums, so most often idle.
+  static constexpr int kTimingWarp = kMovingWarps - 5;
 
   [[nodiscard]] __device__ __forceinline__ Range own_slice() const {
     return call.geometry.slice(call.tokens, tables().share.slice);
@@ -90,6 +98,7 @@ struct DecodeCombine {
 
   __device__ __forceinline__ void greet() {
     channel.greet_by_lanes(tables().batch);
+    if (call.mails_weights()) channel.time_arrivals_by_lanes(0);
     // A rank that makes another call would never send the weights that `list_pushes` waits for.
     if (call.mails_weights() && team.channel() == 0) channel.check_headers_by_lanes(tables().batch);
   }
@@ -169,6 +178,7 @@ struct DecodeCombine {
                   {slice.first + token, token, index - token * topk, tables().starts[call.rank], true}, tables().terms,
                   first_term, [&](Job job) { tables().jobs[CombineTables::kFirstSum + token] = job; });
     }
+    if (team.warp() == kTimingWarp) channel.time_arrivals_by_lanes(0);
   }
 };
 

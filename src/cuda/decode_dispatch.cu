@@ -46,6 +46,8 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
       Dealer dealer(warp, kStagingWarps);
       DispatchRows(team, channel, call).stage(own_slice(), 0, true, dealer);
     }
+    // Beside the wait for the sizes. The first block has the header to post, and the last one the summary to write.
+    if (warp == kFlagWarp && call.runs(kReceive)) channel.time_arrivals_by_lanes(call.geometry.channels.value / 2);
     if (!channel.sync()) return false;
     return true;
   }

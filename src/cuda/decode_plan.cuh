@@ -100,6 +100,7 @@ struct DecodePlan {
       const int index = (slice.first + first) * call.topk.value + team.lane();
       const Choice choice = choose(lane, exists ? static_cast<int>(call.ids[index]) : -1);
       if (exists) call.routing.choices[index] = choice;
+      meter_choice(call, team.channel(), choice);
     }
   }
 
@@ -249,6 +250,7 @@ struct DecodePlan {
     call.routing.counts[expert] = column.count;
     call.routing.ends[expert] = offset + column.count;
     if (call.expert_load != nullptr) atomicAdd(call.expert_load + expert, column.count);
+    meter_expert(call, expert, column.count);
   }
 
   /// By a whole warp, if compact.
