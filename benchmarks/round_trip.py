@@ -46,7 +46,7 @@ def measure(rank: Rank, case: Case, config: dict[str, Any]) -> tuple[dict[str, l
 
 
 def run_case(ranks: LocalRanks, case: Case, args: argparse.Namespace) -> dict[str, Any]:
-    config = {"timeout": args.timeout, "window_bytes": args.window_bytes}
+    config = {"timeout": args.timeout, "window_bytes": args.window_bytes, "statistics": args.statistics}
     samples, window_bytes = zip(*ranks.run(measure, case, config, ranks=case.ranks), strict=True)
     times = {name: round(median_of_slowest([each[name] for each in samples]), 1) for name in samples[0]}
     deep_ep = [
@@ -77,6 +77,7 @@ def parse_arguments() -> tuple[argparse.Namespace, list[Case]]:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="on the CPU, SMs are threads")
     parser.add_argument("--window-bytes", type=int, default=expertway.DEFAULT_WINDOW_BYTES)
     parser.add_argument("--timeout", type=float, default=10.0, help="seconds that a wait for a peer may last")
+    parser.add_argument("--statistics", action="store_true", help="keep statistics, to see what they cost")
     parser.add_argument("--json", action="store_true", help="print one JSON object per case")
     args = parser.parse_args()
     if args.device == "cuda" and torch.cuda.device_count() == 0:

@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from expertway import balance
+from expertway import balance, statistics
 from expertway._native import (
     DEFAULT_WINDOW_BYTES,
     BadIdError,
@@ -53,5 +53,6 @@ __all__ = [
     "routes",
     "sent_ids",
     "source_ends",
+    "statistics",
     "window_bytes_for",
 ]

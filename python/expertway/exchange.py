@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, Generic, Literal, NamedTuple, TypeVar, cast
 
@@ -17,8 +16,9 @@ from expertway.autograd.handles import new_key
 from expertway.batch import Batch
 from expertway.debug import Checked, agree_on_debug
 from expertway.environment import mistyped_variables
-from expertway.group import as_group
+from expertway.group import as_group, gathering_on
 from expertway.options import CombineOptions, DispatchOptions
+from expertway.statistics import PeerStatistics, Statistics
 
 Result = TypeVar("Result")
 
@@ -103,15 +103,10 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
 
 
-def _gathering_on(device: torch.device) -> AbstractContextManager[object]:
-    """A NCCL group gathers through the current device."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
 def nodes_of(group: Any = None, device: torch.device | str | int | None = None) -> list[int]:
     """Collective. What `Exchange(group, device=device).nodes` would be, without creating an exchange."""
     resolved = _resolve(device)
-    with _gathering_on(resolved):
+    with gathering_on(resolved):
         return _native.nodes_of(*as_group(group), resolved.index if resolved.type == "cuda" else -1)
 
 
@@ -139,6 +134,7 @@ class Exchange:
         carry_on: A rank that fails, or is silent for `timeout`, is masked, and calls finish without it.
         size: With `carry_on`, the ranks of the exchange, if the group has only some. The rest can `rejoin` later.
         rank: With `carry_on`, which of them this process is. None is its rank in the group.
+        statistics: Makes `statistics` count. None follows `EXPERTWAY_STATISTICS`.
     """
 
     def __init__(
@@ -162,6 +158,7 @@ class Exchange:
         carry_on: bool = False,
         size: int | None = None,
         rank: int | None = None,
+        statistics: bool | None = None,
     ) -> None:
         for sentence in mistyped_variables():
             warnings.warn(sentence, stacklevel=2)
@@ -172,7 +169,7 @@ class Exchange:
         self._key = new_key(self)
         group_rank, group_size, all_gather = as_group(group)
         on_gpu = self.device.type == "cuda"
-        with _gathering_on(self.device):
+        with gathering_on(self.device):
             self.debug = agree_on_debug(debug, carry_on, all_gather)
             create = partial(
                 _native.Exchange,
@@ -194,10 +191,11 @@ class Exchange:
                 carry_on=carry_on,
                 size=size or 0,
                 rank=rank,
+                statistics=statistics,
             )
             self._native = create()
             if self.debug:
-                shadow = create(topk=0, hidden=0, count_traffic=False)
+                shadow = create(topk=0, hidden=0, count_traffic=False, statistics=False)
                 self._native = cast(_native.Exchange, Checked(self._native, shadow, group_rank, self.device))
         self._read_resources()
 
@@ -266,7 +264,7 @@ class Exchange:
         Afterwards exactly the ranks outside the group are masked. Graphs stay valid, and batches do not.
         """
         members = as_group(group)
-        with _gathering_on(self.device):
+        with gathering_on(self.device):
             agree_on_debug(self.debug, self.carry_on, members.all_gather)  # As the new processes do.
             self._native.rejoin(*members)
         self._calls = 0
@@ -285,6 +283,11 @@ class Exchange:
         return range(
             *_native.expert_range(experts or self.experts or 0, self.size, self.rank if rank is None else rank)
         )
+
+    def statistics(self) -> Statistics:
+        """This rank's totals so far. Needs `statistics`, and waits for this rank's calls and for the current stream."""
+        seconds, calls_made, expert_tokens, peers = self._native.statistics()
+        return Statistics(self.rank, seconds, calls_made, expert_tokens, [PeerStatistics(*peer) for peer in peers])
 
     def traffic(self) -> list[Traffic]:
         """One entry per rank. Needs `count_traffic`, and waits for this rank's calls."""

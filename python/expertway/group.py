@@ -1,6 +1,7 @@
 """One view of torch process groups and mpi4py communicators."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,11 @@ class Group(NamedTuple):
     rank: int
     size: int
     all_gather: Callable[[bytes], list[bytes]]
+
+
+def gathering_on(device: torch.device) -> AbstractContextManager[object]:
+    """A NCCL group gathers through the current device."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def as_group(group: Any) -> Group:
