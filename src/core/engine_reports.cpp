@@ -2,6 +2,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <string>
 
 #include "core/engine.hpp"
 #include "core/log.hpp"
@@ -65,8 +66,8 @@ void Engine::log_connection(std::string_view event) const {
 }
 
 Engine::~Engine() {
-  write_log(LogLevel::kInfo, fmt::format("rank {} of {} closes its exchange{}", rank(), ranks(),
-                                         has_ended() ? ", which had failed" : ""));
+  write_log(LogLevel::kInfo, "rank " + std::to_string(rank()) + " of " + std::to_string(ranks()) +
+                                 " closes its exchange" + (has_ended() ? ", which had failed" : ""));
 }
 
 }  // namespace expertway
