@@ -16,6 +16,7 @@ inline constexpr int64_t kMaxTokens = (1 << 24) - 2;   ///< Per rank and call.
 inline constexpr int64_t kMaxChoices = (1 << 27) - 1;  ///< Tokens times top-k, per rank and call.
 inline constexpr int64_t kMaxRowBytes = 1 << 20;
 inline constexpr int64_t kDefaultWindowBytes = 60 << 20;
+inline constexpr int kSignalStep = 256;  ///< What a dispatch adds to each of its `signals`.
 
 /// The processes that take part. `all_gather` is used only while an exchange is being created or rejoined.
 struct Group {
@@ -120,6 +121,10 @@ struct DispatchOptions {
   /// int32 or int64 [logical experts, any]: each one's replicas, up to the first -1. `topk_ids` then name its rows, and
   /// its entries name the `experts`. It is read when the send half runs, and may differ between ranks.
   Tensor expert_map;
+
+  /// int32 or uint32 [local experts], for a kernel on another stream to poll. Each has grown by `kSignalStep` once that
+  /// expert's outputs are complete, or the call has failed on the device. A replay may have them too.
+  Tensor signals;
 };
 
 struct CombineOptions {
@@ -136,6 +141,11 @@ struct CombineOptions {
   Stream stream = nullptr;
   /// `kFp8` casts what each rank sends home to E4M3, with a power of two per 128 channels. The output keeps `y`'s type.
   Quantize quantize = Quantize::kNone;
+  /// int32 or uint32 [local experts], or [local experts, blocks] with `signal_rows`. A row of `y` is read only once its
+  /// counter is at least `signal_value`, so a running kernel may still be writing the others.
+  Tensor signals;
+  int signal_value = 1;
+  int signal_rows = 0;  ///< Of a block, counted from each expert's first row.
 };
 
 }  // namespace expertway

@@ -74,4 +74,23 @@ EXPERTWAY_SHARED uint64_t fetch_add_ordered(uint64_t* word, uint64_t amount) {
 #endif
 }
 
+// A caller's counters are shared only with its kernels on the same device, so on the GPU these have that scope.
+EXPERTWAY_SHARED int32_t load_acquire(const int32_t* counter) {
+#ifdef __CUDA_ARCH__
+  int32_t value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+  return value;
+#else
+  return __atomic_load_n(counter, __ATOMIC_ACQUIRE);
+#endif
+}
+
+EXPERTWAY_SHARED void add_release(int32_t* counter, int32_t amount) {
+#ifdef __CUDA_ARCH__
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(counter), "r"(amount) : "memory");
+#else
+  __atomic_fetch_add(counter, amount, __ATOMIC_RELEASE);
+#endif
+}
+
 }  // namespace expertway

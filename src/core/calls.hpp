@@ -83,7 +83,9 @@ struct RoutedCall : Call {
   int tail_offset = 0;                  // Of the words that travel in a slot beside the row.
   bool decode = false;                  // The GPU's single-round kernels run it.
   bool aligned = false;                 // Every row starts and ends on a multiple of 16 bytes.
-  bool extra_formats = false;           // A block format, tiled scales, or an FP8 combine.
+  bool extra_formats = false;           // A block format, tiled scales, an FP8 combine, or signals.
+  int32_t signal_value = 0;             // That a combine waits for.
+  int32_t* signals = nullptr;           // The caller's counters: [local experts, blocks], or null.
   Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
   Scratch<Share> share;
   Scratch<Source> sources;
@@ -96,6 +98,7 @@ struct RoutedCall : Call {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
+  [[nodiscard]] EXPERTWAY_SHARED bool has_signals() const { return signals != nullptr; }
   [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extra_formats}; }
 };
 
@@ -198,13 +201,16 @@ struct CombineCall : RoutedCall {
   const float* values = nullptr;
   float* out_values = nullptr;
   bool large = false;
+  bool fp8 = false;
 
   JobList sums;         // A job for each of this rank's tokens.
   Scratch<Term> terms;  // [segment, ranks, topk] for `arrivals`, then [segment, biases + topk] for `sums`.
   int first_sum_term = 0;
+  int signal_blocks = 1;        // Per expert.
+  int signal_rows = INT32_MAX;  // Per block.
 
   /// A slot then holds E4M3 values and, from `scales_offset`, a UE8M0 scale for each group.
-  [[nodiscard]] EXPERTWAY_SHARED bool fp8_slots() const { return extra_formats; }
+  [[nodiscard]] EXPERTWAY_SHARED bool fp8_slots() const { return fp8; }
   [[nodiscard]] EXPERTWAY_SHARED int scales_offset() const {
     return round_up(channels_in({0, row_bytes}).count, int{kLineBytes});
   }

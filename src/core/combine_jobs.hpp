@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/combine_terms.hpp"
+#include "core/expert_signals.hpp"
 
 namespace expertway {
 
@@ -25,6 +26,7 @@ class CombineJobs {
     });
   }
 
+  /// It also waits for the rows' signals. A `sync` must follow.
   EXPERTWAY_SHARED void list_pushes(int number) {
     segment_.each_entry(segment_.tokens(number), [&](const Entry& entry) {
       if (call_.own_rows_in_place && entry.source == call_.rank) return;
@@ -36,6 +38,9 @@ class CombineJobs {
       }
       const int mail = segment_.mail(segment_.share().slice, number, entry.pair);
       team_.scratch(call_.terms)[entry.index] = places().term(entry, route, mail);
+      if constexpr (Team::kExtraFormats) {
+        if (call_.has_signals()) await_signal(channel_, call_, block_of(call_, route));
+      }
     });
   }
 

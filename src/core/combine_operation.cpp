@@ -28,6 +28,7 @@ class CombineOperation final : public Operation<Tensor> {
     read_weights();
     read_biases();
     read_values();
+    read_signals();
     divide_work();
     place_output();
   }
@@ -35,8 +36,9 @@ class CombineOperation final : public Operation<Tensor> {
   void send(bool both) override {
     const bool single_rows = call_.compact() || call_.at_home();
     // The caller may overwrite `y` between the halves of a split call. FP8 must round alike on every rank.
-    call_.own_rows_in_place =
-        both && single_rows && !call_.has_tails() && !call_.fp8_slots() && engine().network() == nullptr;
+    // Only pushes wait for signals.
+    call_.own_rows_in_place = both && single_rows && !call_.has_tails() && !call_.fp8_slots() && !call_.has_signals() &&
+                              engine().network() == nullptr;
     engine().begin(call_, both ? kSend | kReceive : kSend, options_.stream);
   }
 
@@ -74,7 +76,8 @@ class CombineOperation final : public Operation<Tensor> {
     require(!is_block_format(options_.quantize), "quantize is {}; a combine takes only fp8",
             name_of(options_.quantize));
     call_.fields[kDType] = dtype_field(y_.dtype, options_.quantize);
-    call_.extra_formats = options_.quantize == Quantize::kFp8;
+    call_.fp8 = options_.quantize == Quantize::kFp8;
+    call_.extra_formats = call_.fp8 || options_.signals;
     // Scales and tails have lines of their own, because a row's are discarded once they have been summed.
     const int groups = divide_up(static_cast<int>(width()), Fp8::kGroup);
     call_.tail_offset =
@@ -146,6 +149,34 @@ class CombineOperation final : public Operation<Tensor> {
     call_.out_values = options_.out_values.as<float>();
     // A relay adds for its guests, so across nodes the ranks must agree about that.
     call_.fields[kValues] = call_.add_values && engine().network() != nullptr ? 2 : 1;
+  }
+
+  void read_signals() {
+    const Tensor& given = options_.signals;
+    const int rows = options_.signal_rows;
+    if (!given) {
+      require(rows == 0, "signal_rows is {}, but signals was not given", rows);
+      require(options_.signal_value == 1, "signal_value is {}, but signals was not given", options_.signal_value);
+      return;
+    }
+    require(!call_.compact(), "signals was given, but a compact row stands for several experts; use another layout");
+    require(rows >= 0, "signal_rows is {}; expected a positive number", rows);
+    const Argument signals = argument("signals", given);
+    signals.dtype({DType::kInt32, DType::kUInt32}).contiguous();
+    call_.signals = given.as<int32_t>();
+    call_.signal_value = options_.signal_value;
+    if (rows == 0) {
+      signals.shape("[local experts]", {routing_->local_experts});
+      return;
+    }
+    signals.shape("[local experts, blocks]", {routing_->local_experts, Argument::kAny});
+    const auto needed = divide_up<int64_t>(routing_->rows, rows);
+    require(given.shape[1] >= needed, "signals has {} blocks per expert, but {} rows in blocks of {} need {}",
+            given.shape[1], routing_->rows, rows, needed);
+    require(given.shape[1] <= RowBlock::kMostPerExpert, "signals has {} blocks per expert; the limit is {}",
+            given.shape[1], RowBlock::kMostPerExpert);
+    call_.signal_blocks = static_cast<int>(given.shape[1]);
+    call_.signal_rows = rows;
   }
 
   void divide_work() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/dispatch_rows.hpp"
+#include "core/expert_signals.hpp"
 #include "core/plan_experts.hpp"
 #include "core/plan_home.hpp"
 #include "core/rounds.hpp"
@@ -174,6 +175,7 @@ template <class Team>
 EXPERTWAY_SHARED void run(Team& team, const DispatchCall& call) {
   Channel channel(team, call);
   Dispatch(team, channel, call).run();
+  signal_all_experts(team, call);
 }
 
 }  // namespace expertway

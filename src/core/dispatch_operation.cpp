@@ -33,6 +33,7 @@ class DispatchOperation final : public Operation<Batch> {
     read_scales();
     read_block_options();
     read_weights();
+    read_signals();
     room_ = check_given_outputs(engine(), routing(), format_, options_);
     divide_work();
     if (fresh_) size_routing();
@@ -226,6 +227,16 @@ class DispatchOperation final : public Operation<Batch> {
     call_.weight_words = routing().topk;
     call_.foreign_weights = options_.foreign_weights;
     call_.fields[kWeights] = static_cast<uint32_t>(Weights::kWithDispatch);
+  }
+
+  void read_signals() {
+    if (!options_.signals) return;
+    Argument("signals", options_.signals, device())
+        .dtype({DType::kInt32, DType::kUInt32})
+        .shape("[local experts]", {routing().local_experts})
+        .contiguous();
+    call_.signals = options_.signals.as<int32_t>();
+    call_.extra_formats = true;
   }
 
   void divide_work() {

@@ -72,6 +72,12 @@ std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_vi
   switch (fault.problem) {
     case Problem::kTimeout:
     case Problem::kRelayedTimeout:
+      if (fault.detail == static_cast<int>(Phase::kSignal)) {
+        const RowBlock block{static_cast<int32_t>(fault.value)};
+        return {ErrorCode::kTimeout,
+                fmt::format("timed out after {:g} s waiting for the signal of local expert {}, block {}",
+                            static_cast<double>(fault.limit) / 1e9, block.expert(), block.index())};
+      }
       return {
           ErrorCode::kTimeout,
           fmt::format(

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include "core/portable.hpp"
 #include "expertway/error.hpp"
 #include "expertway/options.hpp"
 
@@ -43,7 +44,19 @@ constexpr uint32_t dtype_field(DType dtype, Quantize quantize) {
 enum class Weights : uint8_t { kNone, kWithDispatch, kAtCombine };
 
 /// What a wait was for.
-enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit, kQueue };
+enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit, kQueue, kSignal };
+
+/// The rows of a local expert that one of a combine's signals stands for. A timeout in `kSignal` has it as its `value`.
+struct RowBlock {
+  static constexpr int kMostPerExpert = 1 << 18;
+  static_assert(int64_t{kMaxExperts} * kMostPerExpert - 1 <= INT32_MAX);
+
+  int32_t packed;
+
+  EXPERTWAY_SHARED static RowBlock of(int expert, int index) { return {(expert * kMostPerExpert) + index}; }
+  [[nodiscard]] EXPERTWAY_SHARED int expert() const { return packed / kMostPerExpert; }
+  [[nodiscard]] EXPERTWAY_SHARED int index() const { return packed % kMostPerExpert; }
+};
 
 enum class Problem : uint8_t {
   kTimeout,        // `detail` is a Phase, and `limit` the deadline in nanoseconds.

@@ -222,6 +222,7 @@ template <class Team>
 EXPERTWAY_SHARED void run(CrossingTeam<Team>& team, const Crossed<DispatchCall>& call) {
   Channel channel(team, call);
   CrossDispatch(team, channel, call).run();
+  signal_all_experts(team, call);
 }
 
 }  // namespace expertway

@@ -138,11 +138,15 @@ class CudaBackend final : public Backend {
   void launch(const DispatchCall& call, Stream stream) override {
     const Kernel streaming{cuda::dispatch_kernel(call.variant()), cuda::kBlockThreads, call.scratch_bytes};
     if (!call.decode) return launch_in_order(streaming, call, stream);
-    launch_in_order(decode(cuda::decode_dispatch_kernel(call.variant())), call, stream);
-    if (call.zero == Zero::kNone || !call.runs(kReceive)) return;
-    DispatchCall clearing = call;
-    clearing.steps = kClear;
-    launch_in_order(streaming, clearing, stream);
+    const Kernel pulling = decode(cuda::decode_dispatch_kernel(call.variant()));
+    if (call.zero == Zero::kNone || !call.runs(kReceive)) return launch_in_order(pulling, call, stream);
+    // Signals vouch for the zeros too, so the second launch raises them.
+    DispatchCall part = call;
+    part.signals = nullptr;
+    launch_in_order(pulling, part, stream);
+    part.signals = call.signals;
+    part.steps = kClear;
+    launch_in_order(streaming, part, stream);
   }
   void launch(const CombineCall& call, Stream stream) override {
     const Kernel streaming{cuda::combine_kernel(call.variant()), cuda::kBlockThreads, call.scratch_bytes};

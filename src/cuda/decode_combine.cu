@@ -1,6 +1,7 @@
 // A combine in one round: push, flag, list the home's sums during the flag's fence, collect.
 #include "core/combine_terms.hpp"
-#include "cuda/decode.cuh"
+#include "core/expert_signals.hpp"
+#include "cuda/decode_order.cuh"
 
 namespace expertway::cuda {
 
@@ -19,6 +20,9 @@ struct CombineTables {
   Share share;
   int32_t starts[kWarpLanes + 1];  // Where each rank's tokens start among all ranks'.
   uint32_t batch;
+  // With signals.
+  Range runs[2];                   // They alternate, so that the flag warp can be one ahead.
+  RowBlock blocks[kDecodeRoutes];  // Of each push's terms.
 };
 
 template <class AnyTeam>
@@ -67,19 +71,19 @@ struct DecodeCombine {
       }
       listed = channel.sync_all_but_last();
     }
+    if constexpr (AnyTeam::kExtraFormats) {
+      if (call.runs(kSend) && call.has_signals() && !sort_pushes()) return false;
+    }
     // The stages run one copy of the code, which the first leaves in the instruction cache. This rank's own rows need
     // no flag, so they wait until the others' is under way.
 #pragma unroll 1
     for (int stage = call.runs(kSend) ? kToPeers : kToSelf;; ++stage) {
       if (stage == kToSelf && call.runs(kReceive)) flags ? await_rows() : list_sums();
       __syncwarp();
-      if (listed && !flags) {
-        const Job* jobs =
-            tables().jobs +
-            (stage == kToPeers ? 0 : (stage == kToSelf ? CombineTables::kFirstOwnJob : CombineTables::kFirstSum));
-        Dealer dealer(team.warp(), kMovingWarps);
-        sum_jobs(team, channel, call, tables().share, jobs, tables().job_counts[stage], tables().terms, stage != kSums,
-                 dealer);
+      if constexpr (AnyTeam::kExtraFormats) {
+        sum_in_runs(stage, listed && !flags);
+      } else if (listed && !flags) {
+        sum(stage, {0, tables().job_counts[stage]});
       }
       if (stage == (call.runs(kReceive) ? kSums : kToSelf)) return true;
       if (!channel.sync()) return false;
@@ -91,6 +95,62 @@ struct DecodeCombine {
   static constexpr int kListingWarps = kMovingWarps - 2;
   // Between the warps that push this rank's own rows and those that list the sums, so most often idle.
   static constexpr int kTimingWarp = kMovingWarps - 5;
+
+  __device__ __forceinline__ void sum(int stage, Range run) const {
+    using enum CombineTables::Stage;
+    const Job* jobs =
+        tables().jobs +
+        (stage == kToPeers ? 0 : (stage == kToSelf ? CombineTables::kFirstOwnJob : CombineTables::kFirstSum));
+    Dealer dealer(team.warp(), kMovingWarps);
+    sum_jobs(team, channel, call, tables().share, jobs + run.first, run.count, tables().terms, stage != kSums, dealer);
+  }
+
+  /// By the expert of each push's last row, since producers tend to finish experts in order.
+  __device__ __forceinline__ bool sort_pushes() const {
+    if (!channel.sync()) return false;
+    if (team.thread() < 2) tables().runs[team.thread()] = {0, 0};
+    sort_jobs(team, tables().jobs, tables().job_counts[CombineTables::kToPeers], [&](const Job& job) {
+      int highest = 0;
+#pragma unroll 1
+      for (int nth = 0; nth < job.count; ++nth) highest = larger(highest, tables().blocks[job.first + nth].expert());
+      return highest / divide_up(static_cast<int>(call.fields[kExperts]), call.ranks.value * kJobBuckets);
+    });
+    return true;
+  }
+
+  /// With signals, pushes go in runs whose rows are ready. Only the flag warp polls: a block's worth of pollers would
+  /// slow the producer down. The runs are in the tables because the sums leave no registers for them.
+  __device__ __forceinline__ void sum_in_runs(int stage, bool moves) const {
+    const auto waits = [&] { return call.has_signals() && stage == CombineTables::kToPeers; };
+#pragma unroll 1
+    for (int turn = 0;; turn = 1 - turn) {
+      if (waits()) {
+        if (team.warp() == kFlagWarp) await_run(pushes_after(1 - turn), tables().runs[turn]);
+        if (!channel.sync()) return;
+      }
+      if (moves) sum(stage, waits() ? tables().runs[turn] : Range{0, tables().job_counts[stage]});
+      if (!waits() || pushes_after(turn).count == 0) return;
+    }
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Range pushes_after(int turn) const {
+    const int end = tables().runs[turn].first + tables().runs[turn].count;
+    return {end, tables().job_counts[CombineTables::kToPeers] - end};
+  }
+
+  /// By one warp: waits for the first of these pushes, and adds those after it that are ready too.
+  __device__ __forceinline__ void await_run(Range pushes, Range& run) const {
+    if (pushes.count == 0) return;
+    const Job first = tables().jobs[pushes.first];
+    each_lane(team, first.count, [&](int nth) { await_signal(channel, call, tables().blocks[first.first + nth]); });
+    bool ready = team.lane() + 1 < pushes.count;
+    const Job job = tables().jobs[pushes.first + (ready ? team.lane() + 1 : 0)];
+#pragma unroll 1
+    for (int nth = 0; ready && nth < job.count; ++nth) ready = is_signalled(call, tables().blocks[job.first + nth]);
+    __syncwarp();
+    const int more = team.least(ready ? kWarpLanes : team.lane());
+    if (team.lane() == 0) run = {pushes.first, 1 + more};
+  }
 
   [[nodiscard]] __device__ __forceinline__ Range own_slice() const {
     return call.geometry.slice(call.tokens, tables().share.slice);
@@ -130,7 +190,8 @@ struct DecodeCombine {
   /// A warp to each source.
   __device__ __forceinline__ void list_pushes() const {
     const Share& share = tables().share;
-    const bool prefetches = call.aligned && share.items.value > 4;  // Shorter pieces are in L2 as soon without.
+    bool prefetches = call.aligned && share.items.value > 4;  // Shorter pieces are in L2 as soon without.
+    if constexpr (AnyTeam::kExtraFormats) prefetches = prefetches && !call.has_signals();
     const int topk = call.topk.value;
 #pragma unroll 1
     for (int source = team.warp(); source < call.ranks.value; source += kListingWarps) {
@@ -147,8 +208,13 @@ struct DecodeCombine {
           prefetch_to_l2(row_of(call, route) + share.bytes.first, share.bytes.count);
         }
         const int term = source * share.length * topk + index;
+        if constexpr (AnyTeam::kExtraFormats) {
+          if (call.has_signals()) tables().blocks[term] = block_of(call, route);
+        }
         if (ends_push(call, route, index - token * topk)) {
-          const bool own = source == call.rank;
+          bool own = source == call.rank;
+          // With signals, own rows would otherwise all wait for the last expert.
+          if constexpr (AnyTeam::kExtraFormats) own = own && !call.has_signals();
           const int place = atomicAdd(&tables().job_counts[own ? CombineTables::kToSelf : CombineTables::kToPeers], 1);
           std::byte* slot = return_slot(channel, call, team.channel(), source, token, call.rank, route.column, true);
           tables().jobs[(own ? CombineTables::kFirstOwnJob : 0) + place] = push_job(call, route, slot, term, source);

@@ -1,5 +1,7 @@
 // A dispatch in one round: stage, flag, plan during the flag's fence, pull.
 #include "core/dispatch_rows.hpp"
+#include "core/expert_signals.hpp"
+#include "cuda/decode_order.cuh"
 #include "cuda/decode_plan.cuh"
 
 namespace expertway::cuda {
@@ -20,12 +22,14 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
     channel.close();
     ExpertPlan(team, channel, call).abandon();
     if (call.compact()) DispatchRows(team, channel, call).clear_ids(0);
+    signal_all_experts(team, call);
   }
 
  private:
   static constexpr int kStagingWarps = kPlanningWarps;
   static constexpr int kIdWarp = kStagingWarps;
   static constexpr int kSizeWarp = kIdWarp + 1;
+  static constexpr int kSignalStages = 4;
 
   [[nodiscard]] __device__ __forceinline__ Range own_slice() const {
     return call.geometry.slice(call.tokens, team.channel());
@@ -88,9 +92,44 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
   __device__ __forceinline__ void pull() {
     team.no_more_waits();
     const DispatchRows rows(team, channel, call);
-    Dealer dealer(team.warp(), kDecodeWarps);
-    rows.pull(tables().share, tables().arrivals.jobs, tables().arrivals.count, tables().targets, dealer);
+    // A compact batch has no rows of one expert alone.
+    const bool staged = AnyTeam::kExtraFormats && call.has_signals() && !call.compact();
+    const int32_t* sizes = staged ? sort_by_stage() : &tables().arrivals.count;
+    const Job* jobs = tables().arrivals.jobs;
+    // The flag warp takes each stage's fence, while the others go on to the next.
+    const bool signals = staged && team.warp() == kFlagWarp;
+    Dealer dealer(team.warp(), staged ? kMovingWarps : kDecodeWarps);
+#pragma unroll 1
+    for (int stage = 0; stage < kSignalStages; jobs += sizes[stage++]) {
+      if (!signals) rows.pull(tables().share, jobs, sizes[stage], tables().targets, dealer);
+      if (!staged) break;
+      team.sync(true);
+      if (signals) signal_experts(team, call, experts_of(stage));
+    }
     if (call.compact()) rows.clear_ids(Plan::arrived_before(Plan::token_number(call.ranks.value, 0)));
+    if (!staged) signal_all_experts(team, call);
+  }
+
+  /// The first stage is short, so that the consumer starts soon. Each later one doubles the experts that are complete.
+  [[nodiscard]] __device__ __forceinline__ int first_stage_experts() const {
+    return divide_up(call.local_experts, 1 << (kSignalStages - 1));
+  }
+  [[nodiscard]] __device__ __forceinline__ Range experts_of(int stage) const {
+    const int end = first_stage_experts() << stage;
+    const int first = stage == 0 ? 0 : end / 2;
+    return Range{0, call.local_experts}.part(first, end - first);
+  }
+
+  /// A token is pulled in the stage of its lowest expert.
+  [[nodiscard]] __device__ __forceinline__ const int32_t* sort_by_stage() const {
+    return sort_jobs(team, tables().arrivals.jobs, tables().arrivals.count, [&](const Job& job) {
+      int lowest = call.local_experts;
+#pragma unroll 1
+      for (int nth = 0; nth < job.count; ++nth) {
+        lowest = smaller<int>(lowest, tables().targets[job.first + nth].route.expert);
+      }
+      return 32 - __clz(lowest / first_stage_experts());
+    });
   }
 };
 

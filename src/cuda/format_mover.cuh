@@ -25,18 +25,21 @@ class FormatMover : public Mover<float, kAligned, kDecode> {
         cast_piece<Element, kAligned, kPieces.cast_elements>(format, slot, scales, row, elements);
       });
     };
+    if (call.quantize == Quantize::kFp8) return cast_to(Fp8{call.scale_format});
     call.quantize == Quantize::kNvfp4 ? cast_to(Nvfp4(call.global_scale())) : cast_to(Mxfp8{});
   }
 
-  /// Of an FP8 combine. A rank sums its rows into a slot, a relay slots into a slot, and a home biases and slots.
+  /// In an FP8 combine a rank sums its rows into a slot, a relay slots into a slot, and a home biases and slots.
   __device__ __forceinline__ void sum(const CombineCall& call, Copy kind, std::byte* to, Range bytes, const Term* terms,
                                       int count) const {
-    const int rows = kind != Copy::kToSlot ? call.biases : (terms->in_window != 0 ? 0 : count);
+    const bool casts = call.fp8_slots() && kind == Copy::kToSlot;
+    int rows = count;
+    if (call.fp8_slots()) rows = casts ? (terms->in_window != 0 ? 0 : count) : call.biases;
     with_element(call.dtype, [&]<class Element>(Element) {
       PieceSum<Element, kAligned, kPieces.sum_bytes> sum(bytes);
       sum.template add_rows<Base::kRowsInFlight>(terms, rows);
       sum.template add_fp8_slots<kSlotsInFlight>(terms + rows, count - rows, call.scales_offset());
-      kind == Copy::kToSlot ? sum.store_fp8(to, call.scales_offset()) : sum.store(kind, to);
+      casts ? sum.store_fp8(to, call.scales_offset()) : sum.store(kind, to);
     });
   }
 

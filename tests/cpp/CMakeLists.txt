@@ -19,7 +19,8 @@ expertway_test(round_trip_test)
 expertway_test(topology_test)
 if(NOT EXPERTWAY_SANITIZE STREQUAL "address") # It would have to be told about the fibers' stacks.
   expertway_test(block_test)
-  target_sources(block_test PRIVATE block/expert_map_test.cpp block/masking_test.cpp block/backend.cpp block/scheduler.cpp)
+  target_sources(block_test PRIVATE block/expert_map_test.cpp block/masking_test.cpp block/signals_test.cpp
+                                    block/backend.cpp block/scheduler.cpp)
   # Without optimisation, a chain of return addresses stands for exactly one place in the source.
   set_source_files_properties(block/backend.cpp PROPERTIES COMPILE_OPTIONS "-O0;-fno-omit-frame-pointer")
   # ThreadSanitizer is to see the protocol's accesses, and only the order that a GPU promises.
