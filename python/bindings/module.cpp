@@ -64,7 +64,8 @@ class PyExchange {
       raise(ErrorCode::kInvalidArgument, "batch is a {}; expected what dispatch returned, or its routing",
             nb::type_name(routing.type()).c_str());
     }
-    const Tensor rows = from_python(y, "y", Strides::kDenseRows);
+    // A copy would read rows before their signals.
+    const Tensor rows = from_python(y, "y", options.signals ? Strides::kKeep : Strides::kDenseRows);
     Batch batch;
     batch.weights = floats_from_python(weights, "the batch's weights");
     batch.routing = nb::cast<PyRouting&>(routing).routing;
@@ -334,6 +335,7 @@ NB_MODULE(_native, module) {
   py::bind_pending<expertway::Tensor>(module, "PendingTensor");
   py::bind_exchange(module);
   module.attr("DEFAULT_WINDOW_BYTES") = expertway::kDefaultWindowBytes;
+  module.attr("SIGNAL_STEP") = expertway::kSignalStep;
   module.def("built_with_cuda", expertway::built_with_cuda);
   module.def("built_with_network", expertway::built_with_network);
   module.def("expert_range", expertway::expert_range, "experts"_a, "ranks"_a, "rank"_a);
