@@ -131,7 +131,8 @@ DispatchOptions dispatch_options(const nb::dict& keywords, Device device) {
         is.integer("max_tokens", options.max_tokens) || is.integer("capacity", options.capacity) ||
         is.tensor("expert_load", options.expert_load, Strides::kKeep) ||
         is.tensor("expert_map", options.expert_map, Strides::kContiguous) ||
-        is.scalar("global_scale", options.global_scale) || is.flag("tiled_scales", options.tiled_scales);
+        is.scalar("global_scale", options.global_scale) || is.flag("tiled_scales", options.tiled_scales) ||
+        is.tensor("signals", options.signals, Strides::kKeep);
     if (!known) is.unknown("dispatch");
   }
   options.stream = current_stream(device);
@@ -142,12 +143,14 @@ CombineOptions combine_options(const nb::dict& keywords, Device device) {
   CombineOptions options;
   for (const auto [key, value] : keywords) {
     const Keyword is(key, value);
-    const bool known = is.flag("weighted", options.weighted) || is.floats("topk_weights", options.topk_weights) ||
-                       is.choice("sum", options.sum, kSumNames) || is.biases("bias", options.bias) ||
-                       is.tensor("out", options.out, Strides::kKeep) || is.floats("values", options.values) ||
-                       is.tensor("out_values", options.out_values, Strides::kKeep) ||
-                       is.flag("add_values", options.add_values) || is.integer("sms", options.sms) ||
-                       is.choice("quantize", options.quantize, kQuantizeNames);
+    const bool known =
+        is.flag("weighted", options.weighted) || is.floats("topk_weights", options.topk_weights) ||
+        is.choice("sum", options.sum, kSumNames) || is.biases("bias", options.bias) ||
+        is.tensor("out", options.out, Strides::kKeep) || is.floats("values", options.values) ||
+        is.tensor("out_values", options.out_values, Strides::kKeep) || is.flag("add_values", options.add_values) ||
+        is.integer("sms", options.sms) || is.choice("quantize", options.quantize, kQuantizeNames) ||
+        is.tensor("signals", options.signals, Strides::kKeep) || is.integer("signal_value", options.signal_value) ||
+        is.integer("signal_rows", options.signal_rows);
     if (!known) is.unknown("combine");
   }
   options.stream = current_stream(device);

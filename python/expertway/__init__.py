@@ -5,6 +5,7 @@ from importlib.metadata import version
 from expertway import balance, statistics
 from expertway._native import (
     DEFAULT_WINDOW_BYTES,
+    SIGNAL_STEP,
     BadIdError,
     CallInterruptedError,
     CapacityError,
@@ -27,6 +28,7 @@ __version__ = version("expertway")
 
 __all__ = [
     "DEFAULT_WINDOW_BYTES",
+    "SIGNAL_STEP",
     "BadIdError",
     "Batch",
     "CallInterruptedError",

@@ -4,6 +4,7 @@ from typing import Literal
 from torch import Tensor
 
 DEFAULT_WINDOW_BYTES: int
+SIGNAL_STEP: int
 
 class Error(RuntimeError):
     """The base of Expertway's errors."""

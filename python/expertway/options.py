@@ -27,6 +27,8 @@ class DispatchOptions(TypedDict, total=False):
     """Receives the rows, and may be longer than needed."""
     out_scales: Tensor | None
     sms: int | None
+    signals: Tensor | None
+    """int32 [local experts]: each has grown by `SIGNAL_STEP` once that expert's outputs are complete."""
 
     # These decide the routing, so a replay takes them from its batch.
     layout: Literal["grouped", "slabs", "compact"] | None
@@ -60,4 +62,10 @@ class CombineOptions(TypedDict, total=False):
     """float32 [tokens, topk]: receives `values`. Give both or neither."""
     add_values: bool | None
     """Compact layout: add each column over the ranks, instead of taking its owner's."""
+    signals: Tensor | None
+    """int32 [local experts], or [local experts, blocks]: a row is read only once its counter has reached the value."""
+    signal_value: int | None
+    """The default is 1."""
+    signal_rows: int | None
+    """The rows of a block, counted from each expert's first. The default is one counter per expert."""
     sms: int | None

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _COMBINE_OPTIONS = ("weighted", "topk_weights", "sum", "bias", "sms")
 _untraced = torch.compiler.disable(  # type: ignore[no-untyped-call]
     reason="Expertway compiles only whole calls with valid arguments, on a batch that a compiled dispatch made, and "
-    "without quantize, scales, expert_load, values or out"
+    "without quantize, scales, expert_load, signals, values or out"
 )
 _eager_dispatch = _untraced(eager.dispatch)
 _eager_combine = _untraced(eager.combine)

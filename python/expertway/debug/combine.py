@@ -42,6 +42,11 @@ class CombineCheck:
     def __init__(
         self, call: Call, y: Tensor, routing: _native.Routing, weights: Tensor | None, options: Mapping[str, Any]
     ) -> None:
+        if options.get("signals") is not None:
+            raise _native.InvalidArgumentError(
+                "debug mode reads y and waits on the host, so it cannot check a combine with signals; "
+                "wait for the producer instead, or turn debug off"
+            )
         self.call = call
         self._y, self._routing, self._weights, self._options = y, routing, weights, options
         self._biases = [each for each in biases(options) if torch.is_tensor(each)]
