@@ -106,7 +106,6 @@ def refuses_by_name(rank):
     for call, name, value in [
         (dispatch, "topk_weights", trip.weights),
         (dispatch, "dispatch_wait_recv_cost_stats", per_rank),
-        (combine, "overlap", True),
         (combine, "combine_wait_recv_cost_stats", per_rank),
         (lambda **options: v2_buffer(rank, **options), "num_cpu_bytes", 1 << 21),
         (lambda **options: v2_buffer(rank, deep_ep.EPBuffer, **options), "lb_allocation_plan_or_num_bytes", 1 << 21),

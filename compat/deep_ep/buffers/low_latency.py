@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deep_ep import _nvfp4
+from deep_ep import _nvfp4, _overlap
 from deep_ep._arguments import Rows, edit_count, join_rows, refuse
 from deep_ep.buffers.base import BufferBase
 from deep_ep.buffers.handles import LowLatencyHandle
@@ -98,14 +98,19 @@ class LowLatencyMode(BufferBase):
         num_sms: int = 3,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Returns each token's weighted sum, the event and the hook. With `use_logfmt` the rows travel as FP8."""
-        if overlap or combine_wait_recv_cost_stats is not None:
-            refuse("a combine that waits for the experts' signals", overlap=overlap)
+        if combine_wait_recv_cost_stats is not None:
             refuse(_WAIT_COSTS, combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
         if zero_copy:
             x = self._filled_combine_input(handle)
         if topk_idx is not handle.topk_idx or edit_count(topk_idx) != handle.topk_edits:
             topk_weights = _without_dropped(topk_weights, topk_idx)
         options: CombineOptions = {"topk_weights": topk_weights, "out": out}
+        if overlap:
+            options.update(
+                _overlap.options(
+                    handle.routing, src_signals, src_signal_expect_value, comp_signal, block_m, threshold, num_sms
+                )
+            )
         if use_logfmt:
             options["quantize"] = "fp8"
         if not (async_finish or return_recv_hook):
