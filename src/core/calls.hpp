@@ -71,7 +71,7 @@ struct Call : Launch {
 struct KernelVariant {
   DType dtype = DType::kBFloat16;
   bool aligned = false;
-  bool extra_formats = false;  // They have kernels of their own, so that they cost the usual calls nothing.
+  bool extras = false;  // They have kernels of their own, so that they cost the usual calls nothing.
 };
 
 struct RoutedCall : Call {
@@ -83,7 +83,7 @@ struct RoutedCall : Call {
   int tail_offset = 0;                  // Of the words that travel in a slot beside the row.
   bool decode = false;                  // The GPU's single-round kernels run it.
   bool aligned = false;                 // Every row starts and ends on a multiple of 16 bytes.
-  bool extra_formats = false;           // A block format, tiled scales, an FP8 combine, or signals.
+  bool extras = false;                  // A block format, tiled scales, an FP8 combine, or signals.
   int32_t signal_value = 0;             // That a combine waits for.
   int32_t* signals = nullptr;           // The caller's counters: [local experts, blocks], or null.
   Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
@@ -99,7 +99,7 @@ struct RoutedCall : Call {
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
   [[nodiscard]] EXPERTWAY_SHARED bool has_signals() const { return signals != nullptr; }
-  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extra_formats}; }
+  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extras}; }
 };
 
 inline constexpr int kDecodeIdsPerWord = 4;

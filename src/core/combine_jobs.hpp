@@ -38,7 +38,7 @@ class CombineJobs {
       }
       const int mail = segment_.mail(segment_.share().slice, number, entry.pair);
       team_.scratch(call_.terms)[entry.index] = places().term(entry, route, mail);
-      if constexpr (Team::kExtraFormats) {
+      if constexpr (Team::kExtras) {
         if (call_.has_signals()) await_signal(channel_, call_, block_of(call_, route));
       }
     });

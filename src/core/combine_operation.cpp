@@ -77,7 +77,7 @@ class CombineOperation final : public Operation<Tensor> {
             name_of(options_.quantize));
     call_.fields[kDType] = dtype_field(y_.dtype, options_.quantize);
     call_.fp8 = options_.quantize == Quantize::kFp8;
-    call_.extra_formats = call_.fp8 || options_.signals;
+    call_.extras = call_.fp8 || options_.signals;
     // Scales and tails have lines of their own, because a row's are discarded once they have been summed.
     const int groups = divide_up(static_cast<int>(width()), Fp8::kGroup);
     call_.tail_offset =

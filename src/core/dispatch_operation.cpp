@@ -213,7 +213,7 @@ class DispatchOperation final : public Operation<Batch> {
       require(!options_.column_major_scales, "tiled_scales and column_major_scales are both set; choose one");
     }
     call_.tiled_scales = options_.tiled_scales;
-    call_.extra_formats = is_block_format(call_.quantize) || call_.tiled_scales;
+    call_.extras = is_block_format(call_.quantize) || call_.tiled_scales;
   }
 
   void read_weights() {
@@ -236,7 +236,7 @@ class DispatchOperation final : public Operation<Batch> {
         .shape("[local experts]", {routing().local_experts})
         .contiguous();
     call_.signals = options_.signals.as<int32_t>();
-    call_.extra_formats = true;
+    call_.extras = true;
   }
 
   void divide_work() {

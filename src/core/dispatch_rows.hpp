@@ -93,7 +93,7 @@ class DispatchRows {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED uint32_t& scale(int row, int expert, int word) const {
-    if (Team::kExtraFormats && call_.tiled_scales) {
+    if (Team::kExtras && call_.tiled_scales) {
       // A tile is one word of 128 rows, in which rows that are 32 apart are neighbours.
       const int in_tile = (row - expert * call_.slab_rows) & (DispatchCall::kScaleTileRows - 1);
       return call_.out_scales[call_.out_scale_strides.offset(row - in_tile, expert) +
@@ -131,7 +131,7 @@ class DispatchRows {
 
   /// With enough loads in flight that a usual row's scales take one trip to memory. NVFP4 has twice as many as FP8.
   EXPERTWAY_SHARED void pull_scales(const uint32_t* tail, const Target* targets, int rows) const {
-    constexpr int kInFlight = Team::kExtraFormats ? 4 : 2;
+    constexpr int kInFlight = Team::kExtras ? 4 : 2;
     const int scales = call_.scale_words;
     EXPERTWAY_NO_UNROLL
     for (int word = team_.lane(); word < scales; word += kInFlight * Team::kLanes) {

@@ -19,7 +19,7 @@ EXPERTWAY_SHARED void signal_experts(const Team& team, const DispatchCall& call,
 /// By the whole team, as the last work of a launch, and after a failure too.
 template <class Team>
 EXPERTWAY_SHARED void signal_all_experts(const Team& team, const DispatchCall& call) {
-  if constexpr (Team::kExtraFormats) {
+  if constexpr (Team::kExtras) {
     if (!call.has_signals() || !(call.runs(kReceive) || call.runs(kClear))) return;
     team.sync(true);
     if (team.warp() == 0) signal_experts(team, call, {0, call.local_experts});

@@ -11,7 +11,7 @@
 //   note(fault), has_fault(), fault()    keep the channel's first failure
 //   no_more_waits()                      the rest of this launch needs nothing from a peer
 //   copy, cast, sum, fill, forget        a warp's work on a piece of a row
-//   kExtraFormats                        whether it may be given a call with `extra_formats`
+//   kExtras                        whether it may be given a call with `extras`
 //   kCrosses                             whether it is a `CrossingTeam` (cross/crossing.hpp)
 #pragma once
 

@@ -16,7 +16,7 @@ class Team {
   static constexpr int kWarps = 1;
   static constexpr int kLanes = 1;
   static constexpr bool kTailWithRow = true;
-  static constexpr bool kExtraFormats = true;
+  static constexpr bool kExtras = true;
   static constexpr bool kCrosses = false;
 
   /// `call` is null for a launch that involves no peer.

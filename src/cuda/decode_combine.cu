@@ -71,7 +71,7 @@ struct DecodeCombine {
       }
       listed = channel.sync_all_but_last();
     }
-    if constexpr (AnyTeam::kExtraFormats) {
+    if constexpr (AnyTeam::kExtras) {
       if (call.runs(kSend) && call.has_signals() && !sort_pushes()) return false;
     }
     // The stages run one copy of the code, which the first leaves in the instruction cache. This rank's own rows need
@@ -80,7 +80,7 @@ struct DecodeCombine {
     for (int stage = call.runs(kSend) ? kToPeers : kToSelf;; ++stage) {
       if (stage == kToSelf && call.runs(kReceive)) flags ? await_rows() : list_sums();
       __syncwarp();
-      if constexpr (AnyTeam::kExtraFormats) {
+      if constexpr (AnyTeam::kExtras) {
         sum_in_runs(stage, listed && !flags);
       } else if (listed && !flags) {
         sum(stage, {0, tables().job_counts[stage]});
@@ -191,7 +191,7 @@ struct DecodeCombine {
   __device__ __forceinline__ void list_pushes() const {
     const Share& share = tables().share;
     bool prefetches = call.aligned && share.items.value > 4;  // Shorter pieces are in L2 as soon without.
-    if constexpr (AnyTeam::kExtraFormats) prefetches = prefetches && !call.has_signals();
+    if constexpr (AnyTeam::kExtras) prefetches = prefetches && !call.has_signals();
     const int topk = call.topk.value;
 #pragma unroll 1
     for (int source = team.warp(); source < call.ranks.value; source += kListingWarps) {
@@ -208,13 +208,13 @@ struct DecodeCombine {
           prefetch_to_l2(row_of(call, route) + share.bytes.first, share.bytes.count);
         }
         const int term = source * share.length * topk + index;
-        if constexpr (AnyTeam::kExtraFormats) {
+        if constexpr (AnyTeam::kExtras) {
           if (call.has_signals()) tables().blocks[term] = block_of(call, route);
         }
         if (ends_push(call, route, index - token * topk)) {
           bool own = source == call.rank;
           // With signals, own rows would otherwise all wait for the last expert.
-          if constexpr (AnyTeam::kExtraFormats) own = own && !call.has_signals();
+          if constexpr (AnyTeam::kExtras) own = own && !call.has_signals();
           const int place = atomicAdd(&tables().job_counts[own ? CombineTables::kToSelf : CombineTables::kToPeers], 1);
           std::byte* slot = return_slot(channel, call, team.channel(), source, token, call.rank, route.column, true);
           tables().jobs[(own ? CombineTables::kFirstOwnJob : 0) + place] = push_job(call, route, slot, term, source);

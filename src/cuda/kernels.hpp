@@ -37,8 +37,8 @@ inline constexpr auto kVariants = std::to_array<KernelVariant>({{DType::kBFloat1
                                                                 {DType::kFloat16, false},
                                                                 {DType::kFloat32, true},
                                                                 {DType::kFloat32, false},
-                                                                {.aligned = true, .extra_formats = true},
-                                                                {.aligned = false, .extra_formats = true}});
+                                                                {.aligned = true, .extras = true},
+                                                                {.aligned = false, .extras = true}});
 
 const void* dispatch_kernel(KernelVariant variant);
 const void* combine_kernel(KernelVariant variant);

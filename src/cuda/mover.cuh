@@ -18,7 +18,7 @@ class Mover {
  public:
   static constexpr PieceSizes kPieces = kDecode ? kDecodePieces : kStreamingPieces;
   static constexpr bool kTailWithRow = kPieces.tail_with_row;
-  static constexpr bool kExtraFormats = false;
+  static constexpr bool kExtras = false;
 
   __device__ static int lane() { return lane_index(); }
 

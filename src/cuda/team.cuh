@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "cuda/format_mover.cuh"
+#include "cuda/extras_mover.cuh"
 #include "cuda/signals.cuh"
 
 namespace expertway::cuda {
@@ -142,7 +142,7 @@ const void* pick_kernel(KernelVariant wanted, Instance instance) {
   const auto pick = [&]<class Element>(Variant<Element, true> variant) {
     return reinterpret_cast<const void*>(wanted.aligned ? instance(variant) : instance(Variant<Element, false>{}));
   };
-  if (wanted.extra_formats) return pick(Variant<ExtraFormats, true>{});
+  if (wanted.extras) return pick(Variant<Extras, true>{});
   if (wanted.dtype == DType::kFloat32) return pick(Variant<float, true>{});
   if (wanted.dtype == DType::kFloat16) return pick(Variant<__half, true>{});
   return pick(Variant<__nv_bfloat16, true>{});

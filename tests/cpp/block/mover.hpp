@@ -19,7 +19,7 @@ class Mover {
  public:
   static constexpr PieceSizes kPieces = cuda::kStreamingPieces;
   static constexpr bool kTailWithRow = kPieces.tail_with_row;
-  static constexpr bool kExtraFormats = true;
+  static constexpr bool kExtras = true;
 
   Mover(int lane, bool aligned) : lane_(lane), aligned_(aligned) {}
 

@@ -1,4 +1,4 @@
-// The mover of the kernels for the extra formats (`KernelVariant`). It branches on the rows' type for each piece, which
+// The mover of the kernels for the extras (`KernelVariant`). It branches on the rows' type for each piece, which
 // spares an instantiation of each kernel for each type.
 #pragma once
 
@@ -7,14 +7,14 @@
 namespace expertway::cuda {
 
 /// In place of a kernel's `Element`.
-struct ExtraFormats {};
+struct Extras {};
 
 template <bool kAligned, bool kDecode>
-class FormatMover : public Mover<float, kAligned, kDecode> {
+class ExtrasMover : public Mover<float, kAligned, kDecode> {
   using Base = Mover<float, kAligned, kDecode>;
 
  public:
-  static constexpr bool kExtraFormats = true;
+  static constexpr bool kExtras = true;
   using Base::kPieces;
 
   __device__ __forceinline__ void cast(const DispatchCall& call, std::byte* slot, std::byte* scales,
@@ -55,7 +55,7 @@ class FormatMover : public Mover<float, kAligned, kDecode> {
 };
 
 template <class Element, bool kAligned, bool kDecode>
-using MoverFor = std::conditional_t<std::is_same_v<Element, ExtraFormats>, FormatMover<kAligned, kDecode>,
+using MoverFor = std::conditional_t<std::is_same_v<Element, Extras>, ExtrasMover<kAligned, kDecode>,
                                     Mover<Element, kAligned, kDecode>>;
 
 }  // namespace expertway::cuda
