@@ -84,8 +84,6 @@ struct RoutedCall : Call {
   bool decode = false;                  // The GPU's single-round kernels run it.
   bool aligned = false;                 // Every row starts and ends on a multiple of 16 bytes.
   bool extras = false;                  // A block format, tiled scales, an FP8 combine, or signals.
-  int32_t signal_value = 0;             // That a combine waits for.
-  int32_t* signals = nullptr;           // The caller's counters: [local experts, blocks], or null.
   Cut cuts[Share::kMostPartsLog2 + 1];  // NOLINT(*-avoid-c-arrays): by the logarithm of the number of parts.
   Scratch<Share> share;
   Scratch<Source> sources;
@@ -98,7 +96,6 @@ struct RoutedCall : Call {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
-  [[nodiscard]] EXPERTWAY_SHARED bool has_signals() const { return signals != nullptr; }
   [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extras}; }
 };
 
@@ -177,6 +174,8 @@ struct DispatchCall : RoutedCall {
   Scratch<int32_t> counts;   // [count columns]
   Scratch<int32_t> offsets;  // [count columns]
 
+  int32_t* signals = nullptr;
+
   [[nodiscard]] EXPERTWAY_SHARED bool casts() const { return quantize != Quantize::kNone; }
   [[nodiscard]] EXPERTWAY_SHARED const float* global_scale() const { return reinterpret_cast<const float*>(scales); }
 };
@@ -206,6 +205,9 @@ struct CombineCall : RoutedCall {
   JobList sums;         // A job for each of this rank's tokens.
   Scratch<Term> terms;  // [segment, ranks, topk] for `arrivals`, then [segment, biases + topk] for `sums`.
   int first_sum_term = 0;
+
+  const int32_t* signals = nullptr;  // [local experts, blocks]
+  int32_t signal_value = 0;
   int signal_blocks = 1;        // Per expert.
   int signal_rows = INT32_MAX;  // Per block.
 
@@ -219,6 +221,7 @@ struct CombineCall : RoutedCall {
     const int size_log2 = dtype == DType::kFloat32 ? 2 : 1;
     return {bytes.first >> size_log2, bytes.count >> size_log2};
   }
+  [[nodiscard]] EXPERTWAY_SHARED bool has_signals() const { return signals != nullptr; }
   [[nodiscard]] EXPERTWAY_SHARED bool at_home() const { return sum == Sum::kAtHome; }
   [[nodiscard]] EXPERTWAY_SHARED bool has_tails() const { return has_values || returns_weights(); }
   /// The experts' ranks apply weights that only the home has.

@@ -20,7 +20,7 @@ EXPERTWAY_SHARED void signal_experts(const Team& team, const DispatchCall& call,
 template <class Team>
 EXPERTWAY_SHARED void signal_all_experts(const Team& team, const DispatchCall& call) {
   if constexpr (Team::kExtras) {
-    if (!call.has_signals() || !(call.runs(kReceive) || call.runs(kClear))) return;
+    if (call.signals == nullptr || !(call.runs(kReceive) || call.runs(kClear))) return;
     team.sync(true);
     if (team.warp() == 0) signal_experts(team, call, {0, call.local_experts});
   }

@@ -93,7 +93,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
     team.no_more_waits();
     const DispatchRows rows(team, channel, call);
     // A compact batch has no rows of one expert alone.
-    const bool staged = AnyTeam::kExtras && call.has_signals() && !call.compact();
+    const bool staged = AnyTeam::kExtras && call.signals != nullptr && !call.compact();
     const int32_t* sizes = staged ? sort_by_stage() : &tables().arrivals.count;
     const Job* jobs = tables().arrivals.jobs;
     // The flag warp takes each stage's fence, while the others go on to the next.
