@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/portable.hpp"
 
@@ -42,6 +43,16 @@ EXPERTWAY_SHARED void store_word(uint64_t* word, uint64_t value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" ::"l"(word), "l"(value) : "memory");
 #else
   store_release(word, value);
+#endif
+}
+
+/// For a result that several channels may store at once. It orders nothing.
+template <class T>
+EXPERTWAY_SHARED void store_relaxed(T* place, std::type_identity_t<T> value) {
+#ifdef __CUDA_ARCH__
+  *static_cast<volatile T*>(place) = value;
+#else
+  __atomic_store_n(place, value, __ATOMIC_RELAXED);
 #endif
 }
 

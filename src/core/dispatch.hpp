@@ -89,7 +89,7 @@ class Dispatch {
   EXPERTWAY_SHARED void close() {
     if (channel_.close()) return;
     if (!call_.replay) experts_.abandon();
-    if (call_.out_ids != nullptr) rows_.clear_ids(0);
+    if (call_.out_ids != nullptr) rows_.abandon_ids();
   }
 
   /// By the warps that would otherwise wait for the channel to open.

@@ -71,6 +71,15 @@ class DispatchRows {
     }
   }
 
+  /// Compact layout, by a channel that has failed: marks every row so.
+  EXPERTWAY_SHARED void abandon_ids() const {
+    const int64_t words = int64_t{call_.rows} * call_.topk.value * (call_.ids.wide ? 2 : 1);
+    EXPERTWAY_NO_UNROLL
+    for (int64_t word = team_.thread(); word < words; word += team_.threads()) {
+      store_relaxed(static_cast<int32_t*>(call_.out_ids) + word, -1);
+    }
+  }
+
  private:
   /// `tail` does nothing unless this is the row's last item.
   template <class To, class Tail>

@@ -78,18 +78,20 @@ class ExpertPlan {
     });
   }
 
-  /// After a failure, so that kernels queued behind this one see an empty batch rather than stale numbers.
+  /// After a failure, so that kernels queued behind this one see an empty batch. Each channel that fails does all of
+  /// it, since the others may have finished.
   EXPERTWAY_SHARED void abandon() const {
     const RoutingView& routing = call_.routing;
+    const auto zero = [&](int32_t* values, int count) {
+      each(team_, count, [&](int index) { store_relaxed(values + index, 0); });
+    };
     if (team_.thread() == 0) store_word(routing.id, 0);
-    if (!keeps_summary()) return;
-    each(team_, columns(), [&](int column) {
-      routing.offsets[column] = 0;
-      if (column < experts()) routing.counts[column] = routing.ends[column] = 0;
-    });
-    each(team_, call_.ranks.value * experts(), [&](int index) { routing.source_counts[index] = 0; });
-    each(team_, call_.ranks.value,
-         [&](int source) { routing.source_tokens[source] = routing.source_ends[source] = 0; });
+    zero(routing.offsets, columns());
+    zero(routing.counts, experts());
+    zero(routing.ends, experts());
+    zero(routing.source_counts, call_.ranks.value * experts());
+    zero(routing.source_tokens, call_.ranks.value);
+    zero(routing.source_ends, call_.ranks.value);
   }
 
   EXPERTWAY_SHARED bool report_counts() {

@@ -21,7 +21,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
     }
     channel.close();
     ExpertPlan(team, channel, call).abandon();
-    if (call.compact()) DispatchRows(team, channel, call).clear_ids(0);
+    if (call.compact()) DispatchRows(team, channel, call).abandon_ids();
     signal_all_experts(team, call);
   }
 

@@ -72,6 +72,29 @@ def test_a_failed_dispatch_leaves_an_empty_batch_for_queued_kernels(gpu_pool, si
     gpu_pool.run(1, read_a_failed_batch, sizes)
 
 
+def stop_before_the_rows(rank, layout):
+    """Rank 1 sends its counts, but not its rows, which do not fit the window. The last channel has none to wait for."""
+    x = torch.ones(49, 8192, device=rank.device)
+    ids = torch.zeros(49, 1, dtype=torch.long, device=rank.device)
+    config = {"experts": 2, "max_tokens": 49, "sms": 8, "window_bytes": 2 << 20}
+    with new_exchange(rank, timeout=SHORT_TIMEOUT[rank.device.type], **config) as exchange:
+        pending = exchange.send_dispatch(x, ids, layout=layout)
+        assert pending.reads_input
+        if rank.rank == 0:
+            batch = pending.result
+            if batch.ids is not None:
+                batch.ids.fill_(0)
+            expect_failure(exchange, expertway.PeerTimeoutError, "rank 1", lambda _: pending.receive())
+            assert batch.counts.tolist() == [0]
+            assert batch.ids is None or batch.ids.eq(-1).all()
+        dist.barrier(rank.group)
+
+
+@pytest.mark.parametrize("layout", ["grouped", "compact"])
+def test_a_peer_that_stops_in_a_dispatch_leaves_an_empty_batch(node_pool, layout):
+    node_pool.run(2, stop_before_the_rows, layout)
+
+
 def overflow(rank, layout, needed, exact):
     trial = Trial(rank, Trip(tokens=7, experts=4, topk=2, routing="hot", layout=layout, capacity=needed))
     arguments, options = trial.dispatch_arguments()
