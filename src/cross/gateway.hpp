@@ -183,14 +183,18 @@ class Gateway {
     uint64_t* meter = call_.meters != nullptr ? arrival_meter(call_, home) : nullptr;
     const bool present = links_.await(home, counters().manifest(), 1, Phase::kHeader, meter);
     if (!present && !links_.gone(home)) return;
-    const uint32_t tokens = present ? manifest(guest).fields[kTokens] : 0;
-    if (tokens > kMaxTokens) return refuse(home, tokens);
-    EXPERTWAY_NO_UNROLL
-    for (int field = 0; field < kFieldCount; ++field) {
-      const uint32_t value =
-          field == kTokens ? tokens : (present ? manifest(guest).fields[field] : channel_.header(field, batch));
-      each_of_site([&](int rank) { channel_.post(rank, home * kFieldCount + field, value); });
+    // All are loaded before any is posted: each load is a trip to memory, the host's if staged.
+    uint32_t fields[kFieldCount];  // NOLINT(*-avoid-c-arrays): std::array's members are host functions.
+    const uint32_t* sent = present ? &manifest(guest).fields[0] : &call_.fields[0];
+    for (int field = 0; field < kFieldCount; ++field) fields[field] = sent[field];
+    if (!present) {
+      fields[kBatch] = batch;
+      fields[kTokens] = 0;
     }
+    if (fields[kTokens] > kMaxTokens) return refuse(home, fields[kTokens]);
+    each_of_site([&](int rank) {
+      for (int field = 0; field < kFieldCount; ++field) channel_.post(rank, home * kFieldCount + field, fields[field]);
+    });
   }
 
   Team& team_;
