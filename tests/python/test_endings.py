@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import expertway
@@ -76,6 +77,10 @@ def test_a_handler_that_raises_nothing_lets_the_call_go_on(node_pool):
     node_pool.run(2, handle_a_signal_while_waiting)
 
 
+def free_gpu_bytes(rank):
+    return torch.cuda.mem_get_info()[0] if rank.device.type == "cuda" else 0
+
+
 def create_and_close(rank, cycles):
     def held():
         mapped = len(re.findall("memfd:expertway", Path("/proc/self/maps").read_text()))
@@ -87,12 +92,13 @@ def create_and_close(rank, cycles):
                 run_trips(rank, Trip(seed=cycle), exchange=exchange)
             exchange.barrier()
         if cycle == 0:
-            early = held()
+            early, free = held(), free_gpu_bytes(rank)
+    assert free - free_gpu_bytes(rank) < cycles << 20, "a leak would be 2 MiB or more in each cycle"
     return early, held()
 
 
 @pytest.mark.parametrize(("where", "cycles"), [(ONE_NODE, 1000), (Cluster(2), 100)], ids=["one node", "two nodes"])
-def test_closing_leaves_no_descriptor_thread_or_mapping(node_pool, where, cycles):
+def test_closing_leaves_no_descriptor_thread_or_memory(node_pool, where, cycles):
     for early, late in node_pool.across(where).run(2, create_and_close, cycles, deadline=10 * DEADLINE):
         assert all(after <= before for before, after in zip(early, late, strict=True))
 
