@@ -4,6 +4,8 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string_view.h>
 
+#include <memory>
+
 #include "expertway/log.hpp"
 
 namespace expertway::python {
@@ -15,7 +17,12 @@ inline void log_to_python(LogLevel level, std::string_view message) {
     const nanobind::object logger = nanobind::module_::import_("logging").attr("getLogger")("expertway");
     logger.attr(level == LogLevel::kWarning ? "warning" : "info")(message);
   } catch (nanobind::python_error& error) {
-    error.discard_as_unraisable("expertway's log");
+    // Most likely from a signal's handler, as for Ctrl-C. It cannot pass through here, so Python raises it next.
+    const auto raise_again = [](void* kept) {
+      std::unique_ptr<nanobind::python_error>(static_cast<nanobind::python_error*>(kept))->restore();
+      return -1;
+    };
+    Py_AddPendingCall(raise_again, std::make_unique<nanobind::python_error>(std::move(error)).release());
   }
 }
 

@@ -59,3 +59,13 @@ def test_a_program_may_end_with_its_exchange_open():
     assert done.returncode == 0, done.stderr
     assert done.stderr.startswith("INFO:expertway:rank 0 of 1 created")
     assert "Error" not in done.stderr
+
+
+def test_ctrl_c_while_a_line_is_logged_is_not_lost(monkeypatch):
+    def press_ctrl_c(_message):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(logging.getLogger("expertway"), "info", press_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        expertway.Exchange(device="cpu")
