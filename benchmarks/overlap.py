@@ -18,7 +18,7 @@ from expertway.benchmark.timing import median_of_slowest, settle, time_calls
 from expertway.launch import LocalRanks, Rank
 from grouped_product import TILE, multiply
 
-DEFAULTS = {"ranks": 4, "tokens": 128, "hidden": 2048, "experts": 32, "topk": 4, "sms": 8}
+DEFAULTS = {"ranks": 4, "tokens": 512, "hidden": 2048, "experts": 32, "topk": 8, "sms": 8}
 TOLERANCE = 1e-2
 TIMEOUT = 5.0
 
