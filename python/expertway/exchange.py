@@ -82,7 +82,7 @@ class Transport(NamedTuple):
     reason: str
     """Why those NICs were chosen."""
     staged: bool
-    """GPU memory is reached through pinned host memory."""
+    """The NICs see only a buffer in host memory."""
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:

@@ -56,7 +56,7 @@ class Backend {
   /// must agree on, so all get the same answer.
   [[nodiscard]] virtual bool decodes(const RoutedCall& call, int experts, int64_t max_tokens) const = 0;
 
-  // Calls run in the order of their launches, whatever their streams.
+  // Calls run in the order of their launches, whatever their streams. A `kInterrupt` does not wait its turn.
   virtual void launch(const Call& call, Stream stream) = 0;
   virtual void launch(const DispatchCall& call, Stream stream) = 0;
   virtual void launch(const CombineCall& call, Stream stream) = 0;

@@ -18,7 +18,8 @@ enum Step : uint8_t {
   kSend = 1,
   kCount = 2,  // Tells the host the exact sizes.
   kReceive = 4,
-  kClear = 8,  // On its own: zeroes empty rows, which the decode kernel leaves.
+  kClear = 8,       // On its own: zeroes empty rows, which the decode kernel leaves.
+  kInterrupt = 16,  // On its own, and beside the launches that are running: raises the alarm.
 };
 
 struct Launch {
@@ -200,7 +201,7 @@ struct CombineCall : RoutedCall {
   const float* values = nullptr;
   float* out_values = nullptr;
   bool large = false;
-  bool fp8 = false;
+  bool fp8_slots = false;  // They then hold E4M3 values and, from `scales_offset`, a UE8M0 scale for each group.
 
   JobList sums;         // A job for each of this rank's tokens.
   Scratch<Term> terms;  // [segment, ranks, topk] for `arrivals`, then [segment, biases + topk] for `sums`.
@@ -211,8 +212,6 @@ struct CombineCall : RoutedCall {
   int signal_blocks = 1;        // Per expert.
   int signal_rows = INT32_MAX;  // Per block.
 
-  /// A slot then holds E4M3 values and, from `scales_offset`, a UE8M0 scale for each group.
-  [[nodiscard]] EXPERTWAY_SHARED bool fp8_slots() const { return fp8; }
   [[nodiscard]] EXPERTWAY_SHARED int scales_offset() const {
     return round_up(channels_in({0, row_bytes}).count, int{kLineBytes});
   }

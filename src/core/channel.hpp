@@ -80,7 +80,7 @@ class Channel {
   EXPERTWAY_SHARED bool close() {
     if (sync()) return true;
     if (team_.thread() != 0 || heed_alarm(call_)) return false;
-    Fault fault = load_word(&call_.report->interrupted) != 0 ? Fault{Problem::kInterrupted, 0, 0, 0, 0} : team_.fault();
+    Fault fault = team_.fault();
     if (fault.problem == Problem::kMismatch) name_first_difference(fault);
     if constexpr (Team::kCrosses) {
       raise_alarm_everywhere(team_, call_, fault);
@@ -242,10 +242,7 @@ class Channel {
         continue;
       const int64_t now = team_.now_ns();
       if (deadline == 0) deadline = now + call_.timeout_ns;
-      // The host's memory is far from a GPU, so only long waits look there.
-      const uint64_t* stop =
-          spins % kSpinsPerHostLook == 0 ? &call_.report->interrupted : &call_.control(call_.rank)->alarm;
-      if (team_.has_fault() || load_word(stop) != 0) ok_ = false;
+      if (team_.has_fault() || load_word(&call_.control(call_.rank)->alarm) != 0) ok_ = false;
       if constexpr (Team::kCrosses) ok_ = ok_ && !network_failed(team_.directory());
       if (now > deadline) fail(Problem::kTimeout, peer, static_cast<int>(phase), goal, call_.timeout_ns);
     }
@@ -254,7 +251,6 @@ class Channel {
 
  private:
   static constexpr int kSlowestPeer = -1;  // Stands for a peer that `close` will name.
-  static constexpr uint32_t kSpinsPerHostLook = 1U << 16U;
 
   [[nodiscard]] EXPERTWAY_SHARED bool remote(int rank) const {
     if constexpr (Team::kCrosses) return team_.topology().peers[rank].remote;
@@ -361,7 +357,9 @@ class Channel {
 template <class Team>
 EXPERTWAY_SHARED void run(Team& team, const Call& call) {
   Channel channel(team, call);
-  if (channel.open()) {
+  if (call.runs(kInterrupt)) {
+    channel.fail(Problem::kInterrupted, 0, 0, 0, 0);
+  } else if (channel.open()) {
     channel.greet(0);
     if (call.runs(kSend)) channel.check_headers(0, nullptr);
   }

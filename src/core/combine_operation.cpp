@@ -37,7 +37,7 @@ class CombineOperation final : public Operation<Tensor> {
     const bool single_rows = call_.compact() || call_.at_home();
     // The caller may overwrite `y` between the halves of a split call. FP8 must round alike on every rank.
     // Only pushes wait for signals.
-    call_.own_rows_in_place = both && single_rows && !call_.has_tails() && !call_.fp8_slots() && !call_.has_signals() &&
+    call_.own_rows_in_place = both && single_rows && !call_.has_tails() && !call_.fp8_slots && !call_.has_signals() &&
                               engine().network() == nullptr;
     engine().begin(call_, both ? kSend | kReceive : kSend, options_.stream);
   }
@@ -76,12 +76,12 @@ class CombineOperation final : public Operation<Tensor> {
     require(!is_block_format(options_.quantize), "quantize is {}; a combine takes only fp8",
             name_of(options_.quantize));
     call_.fields[kDType] = dtype_field(y_.dtype, options_.quantize);
-    call_.fp8 = options_.quantize == Quantize::kFp8;
-    call_.extras = call_.fp8 || options_.signals;
+    call_.fp8_slots = options_.quantize == Quantize::kFp8;
+    call_.extras = call_.fp8_slots || options_.signals;
     // Scales and tails have lines of their own, because a row's are discarded once they have been summed.
     const int groups = divide_up(static_cast<int>(width()), Fp8::kGroup);
     call_.tail_offset =
-        call_.fp8_slots() ? call_.scales_offset() + round_up(groups, 4) : round_up(call_.row_bytes, kLineBytes);
+        call_.fp8_slots ? call_.scales_offset() + round_up(groups, 4) : round_up(call_.row_bytes, kLineBytes);
   }
 
   void check_per_row(std::string_view name, const Tensor& tensor) const {

@@ -119,7 +119,7 @@ EXPERTWAY_SHARED void sum_jobs(Team& team, const Channel<Team>& channel, const C
     team.sum(call, kind, job.row, bytes, terms + job.first, job.count);
     int scale_bytes = 0;
     if constexpr (Team::kExtras) {
-      if (call.fp8_slots()) {
+      if (call.fp8_slots) {
         bytes = call.channels_in(bytes);
         scale_bytes = divide_up(bytes.count, int{Fp8::kGroup});
       }

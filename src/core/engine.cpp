@@ -27,7 +27,11 @@ void Engine::await_device(Done done) const {
     // Earlier kernels can take milliseconds, and a sleep would then keep the GPU idle for up to 100 microseconds.
     cpu::back_off(turns / kPatience);
     if (!interruption.poll()) continue;
-    store_word(&common_.report->interrupted, 1);
+    interrupted_ = true;
+    Crossed<Call> call = rowless_call();
+    call.steps = kInterrupt;
+    call.fields[kKind] = last_kind_;
+    launch(call, nullptr);
     check();
   }
 }

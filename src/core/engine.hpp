@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <memory>
 #include <mutex>
@@ -82,6 +83,7 @@ class Engine {
     launch(call, stream);
     if (!call.runs(kReceive)) in_flight_.push_back(call.serial);
     ++begun_;
+    last_kind_ = call.fields[kKind];
   }
 
   template <class AnyCall>
@@ -111,7 +113,7 @@ class Engine {
 
  private:
   template <class AnyCall>
-  void launch(const Crossed<AnyCall>& call, Stream stream) {
+  void launch(const Crossed<AnyCall>& call, Stream stream) const {
     if (!network_) return backend_->launch(static_cast<const AnyCall&>(call), stream);
     backend_->launch(call, stream);
     // A kernel cannot wake the proxy, and after a send half no caller is left to help it.
@@ -131,7 +133,7 @@ class Engine {
   void log_connection(std::string_view event) const;
   // Makes the fault readable. Partner: `tell_host`.
   [[nodiscard]] bool has_failed() const { return load_acquire(&common_.report->failed) != 0; }
-  [[nodiscard]] bool has_ended() const { return has_failed() || load_word(&common_.report->interrupted) != 0; }
+  [[nodiscard]] bool has_ended() const { return has_failed() || interrupted_.load(); }
   template <class Done>
   void await_device(Done done) const;
   void await_stream(Stream stream) const;
@@ -151,6 +153,8 @@ class Engine {
   // Graph replays advance only the device's call numbers, so these serial numbers give distances and nothing more.
   uint64_t begun_ = 0;
   std::vector<uint64_t> in_flight_;
+  uint32_t last_kind_ = 0;
+  mutable std::atomic<bool> interrupted_ = false;
 };
 
 }  // namespace expertway

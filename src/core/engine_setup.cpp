@@ -178,7 +178,7 @@ void Engine::restart_calls(std::byte* window) {
     backend_->write(window + common_.window.lane_offset(lane), zeros.data(), common_.window.tagged_bytes());
   }
   store_word(&common_.report->failed, 0);
-  store_word(&common_.report->interrupted, 0);
+  interrupted_ = false;
   in_flight_.clear();
 }
 

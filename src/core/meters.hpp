@@ -83,7 +83,7 @@ EXPERTWAY_SHARED void meter_choice(const CombineCall& call, int channel, const C
   if (!has_owner(call, choice) || (choice.order.nth > 0 && !call.at_home())) return;
   const int values = call.channels_in({0, call.row_bytes}).count;
   fetch_add(&call.meters->bytes[channel][choice.owner].combine,
-            call.fp8_slots() ? values + divide_up(values, Fp8::kGroup) : call.row_bytes);
+            call.fp8_slots ? values + divide_up(values, Fp8::kGroup) : call.row_bytes);
 }
 
 /// For a call whose choices were recorded earlier. This thread is number `thread` of the `threads` that take part.

@@ -34,7 +34,6 @@ struct alignas(kLineBytes) Control {
 struct Report {
   uint64_t failed;
   Failure failure;
-  uint64_t interrupted;  // Set by the host, and vouches only for itself.
 
   uint64_t counted;  // The serial number of the dispatch that the rest describes.
   int32_t rows;

@@ -30,13 +30,13 @@ class PieceSum {
     const int scales = call.scales_offset() + (channels.first / Fp8::kGroup);
     for (size_t nth = 0; nth < terms.size(); ++nth) {
       const Term& term = terms[nth];
-      rows_[nth] = call.fp8_slots() && term.in_window != 0
+      rows_[nth] = call.fp8_slots && term.in_window != 0
                        ? WeightedRow{term.row + channels.first, term.weight, term.row + scales}
                        : WeightedRow{term.row + bytes.first, term.weight};
     }
     const auto rows = std::span(rows_).first(terms.size());
     const bool large = kind == Copy::kToLargeOutput;
-    if (!call.fp8_slots()) return sum_rows(to + bytes.first, rows, call.dtype, channels.count, large);
+    if (!call.fp8_slots) return sum_rows(to + bytes.first, rows, call.dtype, channels.count, large);
     if (kind == Copy::kToSlot)
       return sum_fp8_rows(to + channels.first, to + scales, rows, call.dtype, channels.count, false);
     sum_fp8_rows(to + bytes.first, nullptr, rows, call.dtype, channels.count, large);

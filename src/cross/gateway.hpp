@@ -213,7 +213,9 @@ EXPERTWAY_SHARED void run(CrossingTeam<Team>& team, const Crossed<Call>& call) {
   if (crossing.out_masked != nullptr) {
     return each(team, call.ranks.value, [&](int rank) { crossing.out_masked[rank] = gateway.links().masked(rank); });
   }
-  if (gateway.open()) {
+  if (call.runs(kInterrupt)) {
+    channel.fail(Problem::kInterrupted, 0, 0, 0, 0);
+  } else if (gateway.open()) {
     channel.greet(0);
     gateway.greet();
     if (call.runs(kSend) && gateway.send_manifest(0) && gateway.forward_headers(0)) channel.check_headers(0, nullptr);

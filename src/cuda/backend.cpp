@@ -54,6 +54,9 @@ class CudaBackend final : public Backend {
     cudaEvent_t event = nullptr;
     CudaDriver::check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "create an event");
     handover_ = {event, cudaEventDestroy};
+    cudaStream_t stream = nullptr;
+    CudaDriver::check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+    aside_ = {stream, cudaStreamDestroy};
 
     // This also loads the kernels now: loading one later could wait for another that is waiting for a peer.
     for (const auto kernel :
@@ -241,6 +244,7 @@ class CudaBackend final : public Backend {
   template <class AnyCall>
   void launch_in_order(Kernel kernel, const AnyCall& call, Stream stream) {
     const OnDevice scope(device_);
+    if (call.runs(kInterrupt)) return launch_kernel(kernel, call, aside_.get());
     // A graph cannot wait for work outside it, so captured calls are ordered apart: whoever replays it orders it.
     const uint64_t capture = capture_of(stream);
     LastCall& last = capture == 0 ? eager_ : captured_;
@@ -271,6 +275,7 @@ class CudaBackend final : public Backend {
   cudaDeviceProp properties_{};
   std::shared_ptr<Report> report_;
   std::shared_ptr<CUevent_st> handover_;
+  std::shared_ptr<CUstream_st> aside_;
   Windows windows_;
   LastCall eager_;
   LastCall captured_;

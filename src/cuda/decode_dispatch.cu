@@ -52,8 +52,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
     }
     // Beside the wait for the sizes. The first block has the header to post, and the last one the summary to write.
     if (warp == kFlagWarp && call.runs(kReceive)) channel.time_arrivals_by_lanes(call.geometry.channels.value / 2);
-    if (!channel.sync()) return false;
-    return true;
+    return channel.sync();
   }
 
   /// The last three warps' jobs, while the others plan.

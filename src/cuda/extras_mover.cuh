@@ -32,9 +32,9 @@ class ExtrasMover : public Mover<float, kAligned, kDecode> {
   /// In an FP8 combine a rank sums its rows into a slot, a relay slots into a slot, and a home biases and slots.
   __device__ __forceinline__ void sum(const CombineCall& call, Copy kind, std::byte* to, Range bytes, const Term* terms,
                                       int count) const {
-    const bool casts = call.fp8_slots() && kind == Copy::kToSlot;
+    const bool casts = call.fp8_slots && kind == Copy::kToSlot;
     int rows = count;
-    if (call.fp8_slots()) rows = casts ? (terms->in_window != 0 ? 0 : count) : call.biases;
+    if (call.fp8_slots) rows = casts ? (terms->in_window != 0 ? 0 : count) : call.biases;
     with_element(call.dtype, [&]<class Element>(Element) {
       PieceSum<Element, kAligned, kPieces.sum_bytes> sum(bytes);
       sum.template add_rows<Base::kRowsInFlight>(terms, rows);

@@ -43,8 +43,8 @@ class Mover {
 
   void sum(const CombineCall& call, Copy kind, std::byte* to, Range bytes, const Term* terms, int count) const {
     const Range mine =
-        begin(bytes, kPieces.sum_bytes, call.fp8_slots() ? Fp8::kGroup * size_of(call.dtype) : kVectorBytes);
-    if (call.fp8_slots()) check_fp8_sum(call, kind, bytes, std::span(terms, count));
+        begin(bytes, kPieces.sum_bytes, call.fp8_slots ? Fp8::kGroup * size_of(call.dtype) : kVectorBytes);
+    if (call.fp8_slots) check_fp8_sum(call, kind, bytes, std::span(terms, count));
     if (mine.count == 0) return;
     for (int nth = 0; nth < count; ++nth) vectors(terms[nth].row, mine);
     vectors(to, mine);
