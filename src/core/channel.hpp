@@ -80,7 +80,8 @@ class Channel {
   EXPERTWAY_SHARED bool close() {
     if (sync()) return true;
     if (team_.thread() != 0 || heed_alarm(call_)) return false;
-    Fault fault = team_.fault();
+    // News from the network ends a channel that has no fault of its own.
+    Fault fault = !Team::kCrosses || team_.has_fault() ? team_.fault() : Fault{};
     if (fault.problem == Problem::kMismatch) name_first_difference(fault);
     if constexpr (Team::kCrosses) {
       raise_alarm_everywhere(team_, call_, fault);

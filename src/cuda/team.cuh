@@ -98,7 +98,7 @@ class Team : public MoverFor<Element, kAligned, kTeamWarps == kDecodeWarps> {
     if (atomicExch(&signals_.faults, 1) == 0) signals_.first_fault = fault;
   }
   [[nodiscard]] __device__ bool has_fault() const { return *static_cast<volatile uint32_t*>(&signals_.faults) != 0; }
-  /// After a barrier.
+  /// After a barrier, and only if there is one.
   [[nodiscard]] __device__ Fault fault() const { return signals_.first_fault; }
 
   __device__ static bool pause(uint32_t spins) { return spins % 1024 == 0; }

@@ -124,7 +124,9 @@ class Team : public Mover<kWarpLanes> {
     if (!shared_.has_fault.exchange(true, std::memory_order_relaxed)) shared_.first_fault = fault;
   }
   [[nodiscard]] bool has_fault() const { return shared_.has_fault.load(std::memory_order_relaxed); }
-  [[nodiscard]] Fault fault() const { return shared_.first_fault; }
+  [[nodiscard]] Fault fault() const {
+ if (!has_fault()) fail("a fault is read though none was noted, and on a GPU it would hold anything");
+ return shared_.first_fault; }
 
   static bool pause(uint32_t spins) {
     block::pause();
