@@ -18,8 +18,6 @@ namespace {
 
 constexpr int kOldestMajor = 8;
 constexpr int kFirstMajorWithEarlyLaunch = 9;
-// A combine's ring has several slots per token and several rounds. Measured on an H100 (50 MB) and an H200 (60 MB).
-constexpr int kCacheBytesPerRoundByte = 15;
 
 cudaStream_t native(Stream stream) { return static_cast<cudaStream_t>(stream); }
 
@@ -104,7 +102,7 @@ class CudaBackend final : public Backend {
     return {.default_channels = std::min(most, 32),
             .max_channels = most,
             .scratch_bytes = scratch_limit(),
-            .round_bytes = properties_.l2CacheSize / kCacheBytesPerRoundByte / sharers,
+            .round_bytes = (4 << 20) / sharers,
             .most_channel_round_bytes = 128 << 10,
             .streaming_pieces = cuda::kStreamingPieces,
             .decode_pieces = cuda::kDecodePieces};
