@@ -72,7 +72,8 @@ struct Call : Launch {
 struct KernelVariant {
   DType dtype = DType::kBFloat16;
   bool aligned = false;
-  bool extras = false;  // They have kernels of their own, so that they cost the usual calls nothing.
+  bool extras = false;       // They have kernels of their own, so that they cost the usual calls nothing.
+  bool times_waits = false;  // Likewise, in the decode kernels, where even unused it costs 2% of a small call.
 };
 
 struct RoutedCall : Call {
@@ -97,7 +98,7 @@ struct RoutedCall : Call {
   }
 
   [[nodiscard]] EXPERTWAY_SHARED bool compact() const { return layout == Layout::kCompact; }
-  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extras}; }
+  [[nodiscard]] KernelVariant variant() const { return {dtype, aligned, extras, meters != nullptr}; }
 };
 
 inline constexpr int kDecodeIdsPerWord = 4;

@@ -221,7 +221,11 @@ class CudaBackend final : public Backend {
   }
 
   void prepare_variants(const void* (*kernel)(KernelVariant)) const {
-    for (const KernelVariant variant : cuda::kVariants) prepare(kernel(variant));
+    for (KernelVariant variant : cuda::kVariants) {
+      prepare(kernel(variant));
+      variant.times_waits = true;
+      prepare(kernel(variant));
+    }
   }
 
   template <class AnyCall>

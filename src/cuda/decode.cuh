@@ -33,18 +33,26 @@ __device__ __forceinline__ void warm_arguments(const AnyCall& call) {
   if (reinterpret_cast<const uint32_t*>(&call)[word] == 0x9E3779B9U) __nanosleep(0);
 }
 
-template <class AnyCall, template <class> class Kernel, class Element, bool kAligned>
+template <class AnyCall, template <class, bool> class Kernel, class Element, bool kAligned, bool kTimesWaits>
 __global__ __launch_bounds__(kDecodeThreads, 1) void run_decode(const __grid_constant__ AnyCall call) {
   __shared__ Signals signals;
   if (threadIdx.x == 0) signals.faults = 0;
   using AnyTeam = DecodeTeam<Element, kAligned>;
-  Kernel<AnyTeam>::reset();
+  Kernel<AnyTeam, kTimesWaits>::reset();
   warm_arguments(call);
   __syncthreads();
   await_earlier_kernel();
   AnyTeam team(signals);
   Channel channel(team, call);
-  Kernel<AnyTeam>{team, channel, call}.run();
+  Kernel<AnyTeam, kTimesWaits>{team, channel, call}.run();
+}
+
+template <class AnyCall, template <class, bool> class Kernel>
+const void* pick_decode_kernel(KernelVariant variant) {
+  return pick_kernel(variant, [&]<class Element, bool kAligned>(Variant<Element, kAligned>) {
+    return variant.times_waits ? run_decode<AnyCall, Kernel, Element, kAligned, true>
+                               : run_decode<AnyCall, Kernel, Element, kAligned, false>;
+  });
 }
 
 }  // namespace expertway::cuda

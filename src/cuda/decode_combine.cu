@@ -25,7 +25,7 @@ struct CombineTables {
   RowBlock blocks[kDecodeRoutes];  // Of each push's terms.
 };
 
-template <class AnyTeam>
+template <class AnyTeam, bool kTimesWaits>
 struct DecodeCombine {
   AnyTeam& team;
   Channel<AnyTeam>& channel;
@@ -158,7 +158,7 @@ struct DecodeCombine {
 
   __device__ __forceinline__ void greet() {
     channel.greet_by_lanes(tables().batch);
-    if (call.mails_weights()) channel.time_arrivals_by_lanes(0);
+    if (kTimesWaits && call.mails_weights()) channel.time_arrivals_by_lanes(0);
     // A rank that makes another call would never send the weights that `list_pushes` waits for.
     if (call.mails_weights() && team.channel() == 0) channel.check_headers_by_lanes(tables().batch);
   }
@@ -244,14 +244,12 @@ struct DecodeCombine {
                   {slice.first + token, token, index - token * topk, tables().starts[call.rank], true}, tables().terms,
                   first_term, [&](Job job) { tables().jobs[CombineTables::kFirstSum + token] = job; });
     }
-    if (team.warp() == kTimingWarp) channel.time_arrivals_by_lanes(0);
+    if (kTimesWaits && team.warp() == kTimingWarp) channel.time_arrivals_by_lanes(0);
   }
 };
 
 const void* decode_combine_kernel(KernelVariant variant) {
-  return pick_kernel(variant, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
-    return run_decode<CombineCall, DecodeCombine, Element, kAligned>;
-  });
+  return pick_decode_kernel<CombineCall, DecodeCombine>(variant);
 }
 
 // NOLINTEND(bugprone-implicit-widening-of-multiplication-result)

@@ -6,7 +6,7 @@
 
 namespace expertway::cuda {
 
-template <class AnyTeam>
+template <class AnyTeam, bool kTimesWaits>
 struct DecodeDispatch : DecodePlan<AnyTeam> {
   using Plan = DecodePlan<AnyTeam>;
   using Plan::call;
@@ -51,7 +51,9 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
       DispatchRows(team, channel, call).stage(own_slice(), 0, true, dealer);
     }
     // Beside the wait for the sizes. The first block has the header to post, and the last one the summary to write.
-    if (warp == kFlagWarp && call.runs(kReceive)) channel.time_arrivals_by_lanes(call.geometry.channels.value / 2);
+    if (kTimesWaits && warp == kFlagWarp && call.runs(kReceive)) {
+      channel.time_arrivals_by_lanes(call.geometry.channels.value / 2);
+    }
     return channel.sync();
   }
 
@@ -133,9 +135,7 @@ struct DecodeDispatch : DecodePlan<AnyTeam> {
 };
 
 const void* decode_dispatch_kernel(KernelVariant variant) {
-  return pick_kernel(variant, []<class Element, bool kAligned>(Variant<Element, kAligned>) {
-    return run_decode<DispatchCall, DecodeDispatch, Element, kAligned>;
-  });
+  return pick_decode_kernel<DispatchCall, DecodeDispatch>(variant);
 }
 
 }  // namespace expertway::cuda

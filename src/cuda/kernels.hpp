@@ -30,7 +30,7 @@ inline constexpr int kDecodeTokens = 8192;  // Of all ranks.
 inline constexpr int kDecodeExperts = 1024;
 inline constexpr int kDecodeScratchBytes = 92 << 10;
 
-/// One for each instantiation of a kernel that moves rows.
+/// One for each instantiation of a kernel that moves rows, apart from `times_waits`.
 inline constexpr auto kVariants = std::to_array<KernelVariant>({{DType::kBFloat16, true},
                                                                 {DType::kBFloat16, false},
                                                                 {DType::kFloat16, true},

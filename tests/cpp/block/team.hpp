@@ -125,8 +125,9 @@ class Team : public Mover<kWarpLanes> {
   }
   [[nodiscard]] bool has_fault() const { return shared_.has_fault.load(std::memory_order_relaxed); }
   [[nodiscard]] Fault fault() const {
- if (!has_fault()) fail("a fault is read though none was noted, and on a GPU it would hold anything");
- return shared_.first_fault; }
+    if (!has_fault()) fail("a fault is read though none was noted, and on a GPU it would hold anything");
+    return shared_.first_fault;
+  }
 
   static bool pause(uint32_t spins) {
     block::pause();
