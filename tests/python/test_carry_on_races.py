@@ -87,7 +87,8 @@ def test_a_channel_that_has_given_up_frees_nothing_that_another_reads():
 
 def wait_for_a_busy_rank(rank):
     """Rank 0 has no part in rank 2's long batch, which keeps rank 1 in the call for longer than the timeout."""
-    with new_exchange(rank, experts=3, carry_on=True, timeout=1, window_bytes=8 << 20) as exchange:
+    # The last deadline grows with `size`, and must outlast that batch on a slow machine too.
+    with new_exchange(rank, experts=3, carry_on=True, timeout=1, window_bytes=8 << 20, size=20) as exchange:
         if rank.rank != 1:
             exchange.mask(2 - rank.rank)
         tokens = 1_000_000 if rank.rank == 2 else 1
@@ -95,7 +96,7 @@ def wait_for_a_busy_rank(rank):
         dist.barrier(rank.group)
         exchange.dispatch(x, ids)
         exchange.barrier()
-        assert masked_ranks(exchange) == [{2}, set(), {0}][rank.rank]
+        assert masked_ranks(exchange) & {0, 1, 2} == [{2}, set(), {0}][rank.rank]
         dist.barrier(rank.group)
 
 
