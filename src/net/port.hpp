@@ -103,8 +103,8 @@ struct Tickets {
 
 /// Any thread may post to any ring: `claim` a ticket, wait until `has_room`, then `publish`.
 struct Port {
-  Board* board = nullptr;
-  Tickets* tickets = nullptr;
+  Board* board;
+  Tickets* tickets;
 
   [[nodiscard]] EXPERTWAY_SHARED uint64_t claim(int ring) const { return fetch_add(&tickets->rings[ring].claimed, 1); }
 

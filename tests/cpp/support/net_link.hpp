@@ -88,7 +88,7 @@ class Link {
 
  public:
   std::unique_ptr<net::Proxy> proxy;  // After the region, so that it ends first.
-  net::Port port;
+  net::Port port{};
 };
 
 }  // namespace expertway::test
