@@ -69,3 +69,8 @@ class CombineOptions(TypedDict, total=False):
     signal_rows: int | None
     """The rows of a block, counted from each expert's first. The default is one counter per expert."""
     sms: int | None
+
+
+def word(option: object, default: str = "none") -> str:
+    """A choice in its usual spelling. The extension checks that there is such a choice."""
+    return default if option is None else str(option).strip().lower()

@@ -11,12 +11,12 @@ from expertway._native import InvalidArgumentError
 from expertway.autograd.arguments import any_requires_grad
 from expertway.autograd.backward import ROW_TYPES
 from expertway.batch import Batch
-from expertway.options import CombineOptions, DispatchOptions
+from expertway.options import CombineOptions, DispatchOptions, word
 
 
 def require_refusable(x: Tensor, options: DispatchOptions) -> None:
     """NVFP4 rows are integers, which cannot be in a graph, so no backward pass would reach them."""
-    if any_requires_grad(x) and _quantize(options) == "nvfp4":
+    if any_requires_grad(x) and word(options.get("quantize")) == "nvfp4":
         raise InvalidArgumentError(_explain("a dispatch with quantize='nvfp4'"))
 
 
@@ -29,7 +29,7 @@ def dispatch_obstacle(x: Tensor, options: DispatchOptions) -> str | None:
         return "a dispatch with scales= that require grad"
     if not any_requires_grad(x):
         return None
-    if _quantize(options) != "none":
+    if word(options.get("quantize")) != "none":
         return f"a dispatch with quantize={options['quantize']!r}"
     return None if x.dtype in ROW_TYPES else f"a dispatch of {x.dtype} rows"
 
@@ -38,10 +38,6 @@ def combine_obstacle(options: CombineOptions) -> str | None:
     if options.get("out") is not None:
         return _written_to("a combine with out=")
     return _written_to("a combine with values= that require grad") if any_requires_grad(options.get("values")) else None
-
-
-def _quantize(options: DispatchOptions) -> str:
-    return str(options.get("quantize")).strip().lower()
 
 
 def _written_to(obstacle: str) -> str:

@@ -20,6 +20,7 @@ from expertway.debug.checksums import bits
 from expertway.debug.choices import Choices
 from expertway.debug.findings import Call, first_of
 from expertway.debug.inputs import LentRows
+from expertway.options import word
 from expertway.routing import sent_ids
 
 _LABELS = 4_194_301  # A prime below 2^22, so that labels change no exponent.
@@ -108,7 +109,7 @@ class CombineCheck:
     def _reverse(self, rows: Tensor) -> Tensor:
         """Channels that share an FP8 scale stay together, so a short last group is reversed by itself."""
         short = rows.shape[-1] % FP8_GROUP
-        if not short or str(self._options.get("quantize")).strip().lower() != "fp8":
+        if not short or word(self._options.get("quantize")) != "fp8":
             return rows.flip(-1)
         return torch.cat([rows[..., :-short].flip(-1), rows[..., -short:].flip(-1)], -1)
 

@@ -13,12 +13,8 @@ from expertway.debug.checksums import bits, checksums, of_rows
 from expertway.debug.choices import Choices
 from expertway.debug.findings import Call, first_of, row_name
 from expertway.debug.inputs import LentRows
+from expertway.options import word
 from expertway.routing import sent_ids
-
-
-def _word(option: object, default: str) -> str:
-    """A choice that the extension has accepted, in its usual spelling."""
-    return default if option is None else str(option).strip().lower()
 
 
 class DispatchCheck:
@@ -34,7 +30,7 @@ class DispatchCheck:
     ) -> None:
         self.call = call
         self._x, self._route, self._weights, self._options = x, route, weights, options
-        self._quantize = _word(options.get("quantize"), "none")
+        self._quantize = word(options.get("quantize"))
 
     def send(self, shadow: _native.Exchange) -> None:
         """A fresh compact dispatch even for a replay, so that it shares no route or position with the call."""
@@ -77,7 +73,7 @@ class DispatchCheck:
             return casts.to_nvfp4(rows, self._options.get("global_scale"))
         if self._quantize == "mxfp8":
             return casts.to_mxfp8(rows)
-        return casts.to_fp8(rows, _word(self._options.get("scale_format"), "float"))
+        return casts.to_fp8(rows, word(self._options.get("scale_format"), "float"))
 
     def _tokens(self) -> Tensor:
         return torch.arange(len(self._x), device=self._x.device)
