@@ -195,7 +195,7 @@ TEST_P(EachProvider, GpuMemoryIsRegisteredAsSuch) {
 TEST_P(EachProvider, AFailingFlushBreaksTheLink) {
   choose(GetParam(), kFlushed);
   connect_pair(kFlushed);
-  receiver->gpu->on_flush = [] { throw std::runtime_error("the GPU has fallen off the bus"); };
+  receiver->gpu->on_flush([] { throw std::runtime_error("the GPU has fallen off the bus"); });
   sender->post_to(1, 0, kSplitBytes);
   EXPECT_EQ(receiver->await_heard(), net::kBrokenLink);
   EXPECT_PRED_FORMAT2(testing::IsSubstring, "fallen off the bus", receiver->proxy->breakage());

@@ -58,7 +58,7 @@ class Rank : public Link {
  private:
   Rank(const Group& group, const std::shared_ptr<FakeGpu>& fake, uint64_t first_ticket)
       : Link(group, {.gpu = fake, .first_ticket = first_ticket}), gpu(fake) {
-    if (gpu) gpu->on_flush = [memory = words(0, kBytes)] { mock_fabric_flush(memory.data(), memory.size_bytes()); };
+    if (gpu) gpu->on_flush([memory = words(0, kBytes)] { mock_fabric_flush(memory.data(), memory.size_bytes()); });
     meet(group);  // Nobody writes before then.
   }
 };

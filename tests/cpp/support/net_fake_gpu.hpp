@@ -7,6 +7,8 @@
 #include <atomic>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <utility>
 
 #include "net/gpu.hpp"
 #include "net/port.hpp"
@@ -37,17 +39,24 @@ class FakeGpu final : public net::Gpu {
   void flush() const override {
     ++flushes_started;
     await([&] { return !paused; });
-    on_flush();
+    const std::scoped_lock lock(mutex_);
+    on_flush_();
+  }
+
+  void on_flush(std::function<void()> action) {
+    const std::scoped_lock lock(mutex_);
+    on_flush_ = std::move(action);
   }
 
   mutable void* board = nullptr;
   mutable void* mirror = nullptr;
-  std::function<void()> on_flush = [] {};
   std::atomic<bool> paused = false;  // No flush ends meanwhile.
   mutable std::atomic<int> flushes_started = 0;
 
  private:
   net::Visibility visibility_;
+  mutable std::mutex mutex_;  // The action is set while the proxy's threads run.
+  std::function<void()> on_flush_ = [] {};
 };
 
 }  // namespace expertway::test
