@@ -23,7 +23,7 @@ include(cmake/cuda.cmake)
 include(cmake/network.cmake)
 include(cmake/internal.cmake)
 
-file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/cpu/*.cpp src/cross/*.cpp src/memory/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/core/*.cpp src/cpu/*.cpp src/cross/*.cpp src/memory/*.cpp src/transfer/*.cpp)
 if(EXPERTWAY_WITH_CUDA)
   file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
   list(APPEND sources ${cuda_sources})

@@ -6,15 +6,17 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
 #include <optional>
 
+#include "closable.hpp"
 #include "core/require.hpp"
 #include "expertway/exchange.hpp"
 #include "gil.hpp"
+#include "group.hpp"
 #include "logging.hpp"
 #include "options.hpp"
 #include "torch.hpp"
+#include "transfers.hpp"
 
 namespace expertway::python {
 namespace {
@@ -39,17 +41,16 @@ struct PyPending {
   nb::list late_copies;  // Pairs of tensors: the receive half reads the first, in place of the caller's second.
 };
 
-class PyExchange {
+class PyExchange : public Closable<Exchange> {
  public:
-  PyExchange(const Group& group, const Config& config)
-      : exchange_(without_gil([&] { return Exchange(group, config); })), device_(config.device) {}
+  PyExchange(const Group& group, const Config& config) : Closable("exchange", config.device, group, config) {}
 
   /// `call(exchange, x, ids or routing, weights, options)` is the whole dispatch or its send half.
   template <class Call>
   auto dispatch(nb::handle x, nb::handle route, nb::handle weights, const nb::dict& keywords, Call call) {
     const Tensor rows = from_python(x, "x", Strides::kDenseRows);
     const Tensor floats = floats_from_python(weights, "topk_weights");
-    const DispatchOptions options = dispatch_options(keywords, device_);
+    const DispatchOptions options = dispatch_options(keywords, device());
     const auto run = [&](const auto& where) {
       return use([&](Exchange& exchange) { return call(exchange, rows, where, floats, options); });
     };
@@ -71,30 +72,6 @@ class PyExchange {
     batch.routing = nb::cast<PyRouting&>(routing).routing;
     return use([&](Exchange& exchange) { return (exchange.*call)(rows, batch, options); });
   }
-
-  /// Works on a copy, which shares the exchange, so that another thread may close this one meanwhile.
-  template <class Work>
-  auto use(Work work) -> decltype(work(std::declval<Exchange&>())) {
-    if (!exchange_) raise(ErrorCode::kInvalidArgument, "the exchange is closed");
-    require_outside_handler();
-    Exchange exchange = *exchange_;
-    return without_gil([&] { return work(exchange); });
-  }
-
-  void on_stream(void (Exchange::*call)(Stream)) {
-    use([call, stream = current_stream(device_)](Exchange& exchange) { (exchange.*call)(stream); });
-  }
-
-  void close() {
-    auto closing = std::exchange(exchange_, std::nullopt);
-    without_gil([&] { closing.reset(); });
-  }
-
-  [[nodiscard]] Device device() const { return device_; }
-
- private:
-  std::optional<Exchange> exchange_;
-  Device device_;
 };
 
 void bind_errors(nb::module_& module) {
@@ -177,18 +154,6 @@ void bind_pending(nb::module_& module, const char* name) {
       .def("reads_input", [](const PyPending<Result>& self) { return self.pending.reads_input(); });
 }
 
-Group group_of(int rank, int size, nb::handle all_gather) {
-  return {rank, size, [all_gather, size](const void* mine, void* everyones, size_t bytes) {
-            const nb::gil_scoped_acquire gil;
-            const nb::bytes joined(nb::bytes("").attr("join")(all_gather(nb::bytes(mine, bytes))));
-            require(
-                joined.size() == bytes * size,
-                "the group gathered {} bytes; expected {} from each of {} ranks, so they are not all making this call",
-                joined.size(), bytes, size);
-            std::memcpy(everyones, joined.data(), joined.size());
-          }};
-}
-
 std::vector<int> nodes(int rank, int size, nb::handle all_gather, Device device) {
   return without_gil([&] { return nodes_of(group_of(rank, size, all_gather), device); });
 }
@@ -266,11 +231,7 @@ void bind_exchange(nb::module_& module) {
             }));
           },
           "out"_a.none())
-      .def("mask",
-           [](PyExchange& self, int rank) {
-             self.use(
-                 [rank, stream = current_stream(self.device())](Exchange& exchange) { exchange.mask(rank, stream); });
-           })
+      .def("mask", [](PyExchange& self, int rank) { self.on_stream(&Exchange::mask, rank); })
       .def("rejoin",
            [](PyExchange& self, int rank, int size, nb::handle all_gather) {
              self.use([group = group_of(rank, size, all_gather),
@@ -316,7 +277,7 @@ void bind_exchange(nb::module_& module) {
              }
              return nb::make_tuple(totals.seconds, totals.calls, totals.expert_tokens, peers);
            })
-      .def("close", &PyExchange::close);
+      .def("close", [](PyExchange& self) { self.close(); });
 }
 
 }  // namespace
@@ -334,6 +295,7 @@ NB_MODULE(_native, module) {
   py::bind_pending<expertway::Batch>(module, "PendingBatch");
   py::bind_pending<expertway::Tensor>(module, "PendingTensor");
   py::bind_exchange(module);
+  py::bind_transfers(module);
   module.attr("DEFAULT_WINDOW_BYTES") = expertway::kDefaultWindowBytes;
   module.attr("SIGNAL_STEP") = expertway::kSignalStep;
   module.def("built_with_cuda", expertway::built_with_cuda);

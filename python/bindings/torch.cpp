@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 
 #include "core/require.hpp"
 
@@ -19,6 +20,8 @@ struct Torch {
   nb::object shape = interned("shape");
   nb::object stride = interned("stride");
   nb::object data_ptr = interned("data_ptr");
+  nb::object nbytes = interned("nbytes");
+  nb::object is_contiguous = interned("is_contiguous");
   nb::object is_cuda = interned("is_cuda");
   nb::object is_cpu = interned("is_cpu");
   nb::object get_device = interned("get_device");
@@ -77,6 +80,17 @@ void adopt(Tensor& tensor, nb::object object) {
   raise(ErrorCode::kInvalidArgument, "{} {} {}; expected {}", name, what, nb::str(value).c_str(), expected);
 }
 
+/// Also checks that it is a tensor.
+std::optional<DType> dtype_of(nb::handle tensor, std::string_view name) {
+  if (PyType_IsSubtype(Py_TYPE(tensor.ptr()), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr())) == 0) {
+    refuse(name, "is a", tensor.type(), "a tensor");
+  }
+  const nb::object dtype = attribute(tensor, torch->dtype);
+  const auto* known = std::ranges::find_if(torch->dtypes, [&](const nb::object& other) { return other.is(dtype); });
+  if (known == torch->dtypes.end()) return std::nullopt;
+  return static_cast<DType>(known - torch->dtypes.begin());
+}
+
 Device device_of(nb::handle tensor, std::string_view name) {
   if (attribute(tensor, torch->is_cuda).is(Py_True)) return nb::cast<Device>(call(tensor, torch->get_device));
   if (!attribute(tensor, torch->is_cpu).is(Py_True)) refuse(name, "is on", tensor.attr("device"), "cpu or cuda");
@@ -100,13 +114,9 @@ void import_torch() { torch = new Torch; }  // NOLINT(*-owning-memory)
 Tensor from_python(nb::handle tensor, std::string_view name, Strides strides) {
   Tensor view;
   if (tensor.is_none()) return view;
-  if (PyType_IsSubtype(Py_TYPE(tensor.ptr()), reinterpret_cast<PyTypeObject*>(torch->tensor_type.ptr())) == 0) {
-    refuse(name, "is a", tensor.type(), "a tensor");
-  }
-  const nb::object dtype = attribute(tensor, torch->dtype);
-  const auto* known = std::ranges::find_if(torch->dtypes, [&](const nb::object& other) { return other.is(dtype); });
-  if (known == torch->dtypes.end()) refuse(name, "has dtype", dtype, "a plain type; view other rows as uint8");
-  view.dtype = static_cast<DType>(known - torch->dtypes.begin());
+  const std::optional<DType> dtype = dtype_of(tensor, name);
+  if (!dtype) refuse(name, "has dtype", tensor.attr("dtype"), "a plain type; view other rows as uint8");
+  view.dtype = *dtype;
   view.device = device_of(tensor, name);
 
   const nb::object shape = attribute(tensor, torch->shape);
@@ -127,6 +137,24 @@ Tensor floats_from_python(nb::handle tensor, std::string_view name) {
   const bool converts =
       view.dtype == DType::kBFloat16 || view.dtype == DType::kFloat16 || view.dtype == DType::kFloat64;
   return converts ? from_python(tensor.attr("float")(), name, Strides::kContiguous) : view;
+}
+
+Tensor flat_from_python(nb::handle tensor, std::string_view name, Flatten flatten) {
+  const DType dtype = dtype_of(tensor, name).value_or(DType::kUInt8);
+  const Device device = device_of(tensor, name);
+  if (!call(tensor, torch->is_contiguous).is(Py_True)) {
+    refuse(name, "has strides", nb::list(call(tensor, torch->stride)), "a contiguous tensor");
+  }
+  const int64_t elements = nb::cast<int64_t>(attribute(tensor, torch->nbytes)) / size_of(dtype);
+  int64_t rows = 1;
+  if (flatten == Flatten::kRows) {
+    const nb::object shape = attribute(tensor, torch->shape);
+    if (nb::len(shape) == 0) refuse(name, "has shape", nb::list(shape), "at least 1 dimension");
+    rows = nb::cast<int64_t>(shape[0]);
+  }
+  Tensor view = Tensor::view(nullptr, dtype, device, {rows, elements / std::max<int64_t>(rows, 1)});
+  adopt(view, nb::borrow(tensor));
+  return view;
 }
 
 nb::handle owner_of(const Tensor& tensor) { return static_cast<const Owner*>(tensor.owner.get())->tensor; }

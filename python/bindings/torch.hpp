@@ -26,6 +26,12 @@ Tensor from_python(nb::handle tensor, std::string_view name, Strides strides);
 /// For weights: also converts other floating-point types.
 Tensor floats_from_python(nb::handle tensor, std::string_view name);
 
+/// What is kept of a shape.
+enum class Flatten : uint8_t { kAll, kRows };
+
+/// For a contiguous tensor of any dimensions. A type that the library does not know counts as bytes.
+Tensor flat_from_python(nb::handle tensor, std::string_view name, Flatten flatten);
+
 /// The tensor came from `from_python` or `torch_allocator`, or is a view of such a one.
 nb::object to_python(const Tensor& tensor);
 /// The Python tensor that owns the memory.

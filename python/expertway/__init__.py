@@ -23,6 +23,7 @@ from expertway.debug import CorruptionError
 from expertway.exchange import Exchange, NetworkTraffic, Pending, RouteCounts, Traffic, Transport, nodes_of
 from expertway.options import CombineOptions, DispatchOptions
 from expertway.routing import Routes, routes, sent_ids, source_ends
+from expertway.transfers import Collectives, Pipeline, Plan, Replicas, Tables
 
 __version__ = version("expertway")
 
@@ -33,6 +34,7 @@ __all__ = [
     "Batch",
     "CallInterruptedError",
     "CapacityError",
+    "Collectives",
     "CombineOptions",
     "CorruptionError",
     "DispatchOptions",
@@ -43,9 +45,13 @@ __all__ = [
     "NetworkTraffic",
     "PeerTimeoutError",
     "Pending",
+    "Pipeline",
+    "Plan",
+    "Replicas",
     "RouteCounts",
     "Routes",
     "Routing",
+    "Tables",
     "Traffic",
     "Transport",
     "balance",

@@ -10,13 +10,13 @@ from torch import Tensor
 from typing_extensions import Self, Unpack
 
 from expertway import _native
-from expertway._native import InvalidArgumentError, Routing
+from expertway._native import Routing
 from expertway.autograd import calls
 from expertway.autograd.handles import new_key
 from expertway.batch import Batch
 from expertway.debug import Checked, agree_on_debug
 from expertway.environment import mistyped_variables
-from expertway.group import as_group, gathering_on
+from expertway.group import as_group, gathering_on, ordinal, resolve_device
 from expertway.options import CombineOptions, DispatchOptions
 from expertway.statistics import PeerStatistics, Statistics
 
@@ -85,29 +85,11 @@ class Transport(NamedTuple):
     """The NICs see only a buffer in host memory."""
 
 
-def _resolve(device: torch.device | str | int | None) -> torch.device:
-    if device is None:
-        device = "cuda" if _native.built_with_cuda() and torch.cuda.is_available() else "cpu"
-    try:
-        resolved = torch.device(device.strip().lower() if isinstance(device, str) else device)
-    except RuntimeError as error:
-        raise InvalidArgumentError(f"device is {device!r}: {error}") from None
-    if resolved.type == "cpu":
-        return torch.device("cpu")
-    if resolved.type != "cuda":
-        raise InvalidArgumentError(f"device is {device!r}; expected 'cpu' or 'cuda'")
-    if not torch.cuda.is_available():
-        raise InvalidArgumentError(f"device is {device!r}, but PyTorch sees no GPU")
-    if torch.cuda.is_current_stream_capturing():
-        raise InvalidArgumentError("an exchange cannot be created during CUDA graph capture; create it beforehand")
-    return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
-
-
 def nodes_of(group: Any = None, device: torch.device | str | int | None = None) -> list[int]:
     """Collective. What `Exchange(group, device=device).nodes` would be, without creating an exchange."""
-    resolved = _resolve(device)
+    resolved = resolve_device(device)
     with gathering_on(resolved):
-        return _native.nodes_of(*as_group(group), resolved.index if resolved.type == "cuda" else -1)
+        return _native.nodes_of(*as_group(group), ordinal(resolved))
 
 
 class Exchange:
@@ -162,13 +144,12 @@ class Exchange:
     ) -> None:
         for sentence in mistyped_variables():
             warnings.warn(sentence, stacklevel=2)
-        self.device = _resolve(device)
+        self.device = resolve_device(device)
         self.experts, self.topk, self.hidden, self.max_tokens = experts, topk, hidden, max_tokens
         self.autograd, self.carry_on = autograd, carry_on
         self._calls = 0  # Dispatches and combines so far, by which ranks name one in a backward pass.
         self._key = new_key(self)
         group_rank, group_size, all_gather = as_group(group)
-        on_gpu = self.device.type == "cuda"
         with gathering_on(self.device):
             self.debug = agree_on_debug(debug, carry_on, all_gather)
             create = partial(
@@ -180,7 +161,7 @@ class Exchange:
                 topk=topk or 0,
                 hidden=hidden or 0,
                 max_tokens=max_tokens or 0,
-                device=self.device.index if on_gpu else -1,
+                device=ordinal(self.device),
                 sms=sms or 0,
                 timeout=timeout,
                 window_bytes=window_bytes,

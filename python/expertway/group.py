@@ -1,4 +1,4 @@
-"""One view of torch process groups and mpi4py communicators."""
+"""Where ranks run: their device, and one view of torch process groups and mpi4py communicators."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -7,13 +7,36 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from expertway._native import InvalidArgumentError
+from expertway._native import InvalidArgumentError, built_with_cuda
 
 
 class Group(NamedTuple):
     rank: int
     size: int
     all_gather: Callable[[bytes], list[bytes]]
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        device = "cuda" if built_with_cuda() and torch.cuda.is_available() else "cpu"
+    try:
+        resolved = torch.device(device.strip().lower() if isinstance(device, str) else device)
+    except RuntimeError as error:
+        raise InvalidArgumentError(f"device is {device!r}: {error}") from None
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise InvalidArgumentError(f"device is {device!r}; expected 'cpu' or 'cuda'")
+    if not torch.cuda.is_available():
+        raise InvalidArgumentError(f"device is {device!r}, but PyTorch sees no GPU")
+    if torch.cuda.is_current_stream_capturing():
+        raise InvalidArgumentError("an exchange cannot be created during CUDA graph capture; create it beforehand")
+    return torch.device("cuda", torch.cuda.current_device()) if resolved.index is None else resolved
+
+
+def ordinal(device: torch.device) -> int:
+    """The library's name for a resolved device."""
+    return device.index if device.type == "cuda" else -1
 
 
 def gathering_on(device: torch.device) -> AbstractContextManager[object]:

@@ -10,8 +10,12 @@
 #include "cross/crossing.hpp"
 #include "memory/windows.hpp"
 #include "net/gpu.hpp"
+#include "transfer/call.hpp"
 
 namespace expertway {
+
+// Beyond this an output will not stay in a CPU's cache, and is better written around it.
+inline constexpr int64_t kLargeOutputBytes = 32 << 20;
 
 struct Capabilities {
   int default_channels;
@@ -43,12 +47,16 @@ class Backend {
 
   /// Collective. Gives each rank memory that its node maps.
   virtual Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) = 0;
+  /// The same in host memory, which the launches can read too.
+  virtual Windows share_host(const Group& group, const std::vector<int>& nodes, size_t bytes) = 0;
   /// They last until the launches have ended.
   virtual void keep(Windows windows) = 0;
   /// Collective. What this rank's share of the device can do.
   virtual Capabilities capabilities(const Group& group) = 0;
   /// Before any launch that crosses nodes. Returns what the proxy needs in order to reach a GPU's window, or null.
   virtual std::shared_ptr<net::Gpu> prepare_crossing() = 0;
+  /// Before any launch of a transfer.
+  virtual void prepare_transfers(bool crossing) = 0;
   [[nodiscard]] virtual const Windows& windows() const = 0;
   [[nodiscard]] virtual Report* report() const = 0;
 
@@ -62,9 +70,13 @@ class Backend {
   virtual void launch(const CombineCall& call, Stream stream) = 0;
   virtual void launch(const CountCall& call, Stream stream) = 0;
   virtual void launch(const MapCall& call, Stream stream) = 0;
+  virtual void launch(const TransferCall& call, Stream stream) = 0;
   virtual void launch(const Crossed<Call>& call, Stream stream) = 0;
   virtual void launch(const Crossed<DispatchCall>& call, Stream stream) = 0;
   virtual void launch(const Crossed<CombineCall>& call, Stream stream) = 0;
+  virtual void launch(const Crossed<TransferCall>& call, Stream stream) = 0;
+  /// Takes its turn among the launches. A GPU uses its copy engines.
+  virtual void copy(std::byte* to, const std::byte* from, size_t bytes, Stream stream) = 0;
 
   virtual void allocate(Tensor& tensor, Stream stream) = 0;
   [[nodiscard]] virtual bool capturing(Stream stream) const = 0;

@@ -17,6 +17,8 @@
 
 namespace expertway {
 
+inline constexpr int64_t kLeastWindowBytes = 256 << 10;
+
 /// Only `check`, and the accessors of what `rejoin` leaves alone, may be used without holding `lock`.
 class Engine {
  public:
@@ -98,6 +100,13 @@ class Engine {
     if (call.age > 0) announce_finished(stream);
   }
 
+  /// Launches a call that uses no lane.
+  void transfer(Crossed<TransferCall>& call, Stream stream) {
+    if (network_) call.crossing = network_->crossing();
+    last_kind_ = call.fields[kKind];
+    launch(call, stream);
+  }
+
   /// Waits until the dispatch that ran its `kCount` step has reported.
   [[nodiscard]] const Report& await_counts(uint64_t serial) const;
 
@@ -105,6 +114,8 @@ class Engine {
   [[nodiscard]] Tensor masked(const Tensor& out, Stream stream);
   void mask(int rank, Stream stream);
   void rejoin(const Group& group, Stream stream);
+  /// Waits for the launches so far, and for `stream`.
+  void await_stream(Stream stream) const;
   /// Waits for the launches so far and their network writes, and for `stream`.
   void synchronize(Stream stream);
   [[nodiscard]] RouteCounts count_routes(const Tensor& topk_ids, int experts, Stream stream) const;
@@ -136,7 +147,6 @@ class Engine {
   [[nodiscard]] bool has_ended() const { return has_failed() || interrupted_.load(); }
   template <class Done>
   void await_device(Done done) const;
-  void await_stream(Stream stream) const;
   void require_carrying_on(std::string_view call) const;
 
   Config config_;

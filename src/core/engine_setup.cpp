@@ -13,7 +13,6 @@
 namespace expertway {
 namespace {
 
-constexpr int64_t kLeastWindowBytes = 256 << 10;
 constexpr int64_t kMostWindowBytes = int64_t{64} << 30U;
 constexpr int64_t kGpuPageBytes = 2 << 20;
 constexpr double kLongestTimeoutSeconds = 1e9;
@@ -50,13 +49,6 @@ bool wants_statistics(const Config& config) {
   if (config.statistics) return *config.statistics;
   const auto variable = Variable::read("EXPERTWAY_STATISTICS");
   return variable && variable->flag();
-}
-
-void check_group(const Group& group) {
-  require(group.size >= 1 && group.size <= kMaxRanks, "the group has {} ranks; expected 1 to {}", group.size,
-          kMaxRanks);
-  require(group.rank >= 0 && group.rank < group.size, "rank is {}; expected 0 to {}", group.rank, group.size - 1);
-  require(group.size == 1 || group.all_gather != nullptr, "a group of {} ranks needs an all_gather", group.size);
 }
 
 }  // namespace

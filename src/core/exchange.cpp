@@ -154,7 +154,7 @@ Transport Exchange::transport() const {
 std::vector<NetworkTraffic> Exchange::network_traffic() {
   const auto lock = engine_->lock();
   if (engine_->proxy() == nullptr) return std::vector<NetworkTraffic>(size());
-  engine_->synchronize(nullptr);
+  engine_->await_stream(nullptr);
   engine_->proxy()->drain();
   return engine_->network()->traffic();
 }

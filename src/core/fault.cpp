@@ -9,6 +9,7 @@
 #include <tuple>
 
 #include "core/formats.hpp"
+#include "transfer/call.hpp"
 
 namespace expertway {
 namespace {
@@ -22,7 +23,10 @@ std::string pick(int64_t index, Names... names) {
 /// A failure on another node arrives unchecked, so `count` can be any number.
 int64_t last_of(int64_t count) { return std::max<int64_t>(count, 0) - 1; }
 
-std::string kind_name(int64_t kind) { return pick(kind, "dispatch", "replayed dispatch", "combine", "barrier"); }
+std::string kind_name(int64_t kind) {
+  return pick(kind, "dispatch", "replayed dispatch", "combine", "barrier", "barrier", "send", "receive", "look_up",
+              "all_gather", "reduce_scatter", "all_reduce", "copy_weights", "add_gradients");
+}
 
 std::string field_name(int field) {
   return pick(field, "the kind of call", "sms", "experts", "topk", "layout", "the batch", "dtype",
@@ -67,6 +71,20 @@ std::string field_value(int field, int64_t value) {
   }
 }
 
+std::string other_purpose(const Failure& failure) {
+  const auto& [fault, rank, kind] = failure;
+  if (fault.detail == Purpose::kKind) {
+    return fmt::format("the kind of call: rank {} has {}, and rank {} has {}", rank, kind_name(fault.limit), fault.peer,
+                       kind_name(fault.value));
+  }
+  if (fault.detail == Purpose::kBytes || kind == CallKind::kLookUp) {
+    return fmt::format("{}: rank {} has {}, and rank {} has {}", kind == CallKind::kLookUp ? "the table" : "the bytes",
+                       rank, fault.limit, fault.peer, fault.value);
+  }
+  return fmt::format("the tensors' places in the storage, their lengths or type, or {}: ranks {} and {} differ",
+                     kind >= CallKind::kCopyWeights ? "the mapping" : "the scale", rank, fault.peer);
+}
+
 std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_view link_error) {
   const auto& [fault, rank, kind] = failure;
   switch (fault.problem) {
@@ -83,7 +101,8 @@ std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_vi
           fmt::format(
               "timed out after {:g} s waiting for rank {} to {}{}", static_cast<double>(fault.limit) / 1e9, fault.peer,
               pick(fault.detail, "finish an earlier call", "start the call", "send its counts", "send its routes",
-                   "send its weights", "send its rows", "take the rows sent to it", "accept writes from the network"),
+                   "send its weights", "send its rows", "take the rows sent to it", "accept writes from the network",
+                   "signal", "send its data", "take the data that is there for it"),
               fault.problem == Problem::kTimeout ? "" : fmt::format(", or for rank {} to relay that", fault.value))};
     case Problem::kMismatch:
       if (fault.detail == kOrigin && kind != CallKind::kDispatch) {
@@ -108,6 +127,14 @@ std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_vi
     case Problem::kNoReplica:
       return {ErrorCode::kBadId, fmt::format("topk_ids[{}, {}] is {}, for which expert_map has no replica",
                                              fault.detail, fault.peer, fault.value)};
+    case Problem::kOtherPurpose:
+      return {ErrorCode::kMismatch, "ranks disagree about " + other_purpose(failure)};
+    case Problem::kBadIndex:
+      return {ErrorCode::kBadId, fmt::format("indices[{}, {}] is {}; with {} rows an index is from 0 to {}",
+                                             fault.detail, fault.peer, fault.value, fault.limit, last_of(fault.limit))};
+    case Problem::kBadMapping:
+      return {ErrorCode::kBadId, fmt::format("mapping[{}, {}] is {}; with {} experts an entry is from -1 to {}",
+                                             fault.detail, fault.peer, fault.value, fault.limit, last_of(fault.limit))};
     case Problem::kTooManyRows:
       return {ErrorCode::kOverflow,
               fmt::format("{} needs {} rows, but the capacity is {}",
@@ -135,9 +162,10 @@ std::pair<ErrorCode, std::string> explain(const Failure& failure, std::string_vi
 
 Error describe(const Failure& failure, int reader, std::string_view link_error) {
   const auto [code, cause] = explain(failure, reader == failure.rank ? link_error : "");
-  return {code, fmt::format("{} failed on rank {}{}: {}. This exchange has ended; create a new one",
+  return {code, fmt::format("{} failed on rank {}{}: {}. This {} has ended; create a new one",
                             kind_name(static_cast<int64_t>(failure.kind)), failure.rank,
-                            reader == failure.rank ? "" : fmt::format(" (this is rank {})", reader), cause)};
+                            reader == failure.rank ? "" : fmt::format(" (this is rank {})", reader), cause,
+                            failure.kind < CallKind::kMeeting ? "exchange" : "object")};
 }
 
 }  // namespace expertway

@@ -10,7 +10,22 @@
 
 namespace expertway {
 
-enum class CallKind : uint8_t { kDispatch, kReplay, kCombine, kBarrier };
+enum class CallKind : uint8_t {
+  kDispatch,
+  kReplay,
+  kCombine,
+  kBarrier,
+  // Transfers.
+  kMeeting,
+  kPipelineSend,
+  kPipelineReceive,
+  kLookUp,
+  kAllGather,
+  kReduceScatter,
+  kAllReduce,
+  kCopyWeights,
+  kAddGradients,
+};
 
 /// The words of a call's header. Ranks must agree on all but `kTokens`.
 enum Field : uint8_t {
@@ -44,7 +59,19 @@ constexpr uint32_t dtype_field(DType dtype, Quantize quantize) {
 enum class Weights : uint8_t { kNone, kWithDispatch, kAtCombine };
 
 /// What a wait was for.
-enum class Phase : uint8_t { kEarlierCall, kHeader, kCounts, kRoutes, kWeights, kRows, kCredit, kQueue, kSignal };
+enum class Phase : uint8_t {
+  kEarlierCall,
+  kHeader,
+  kCounts,
+  kRoutes,
+  kWeights,
+  kRows,
+  kCredit,
+  kQueue,
+  kSignal,
+  kData,
+  kRoom,
+};
 
 /// The rows of a local expert that one of a combine's signals stands for. A timeout in `kSignal` has it as its `value`.
 struct RowBlock {
@@ -71,6 +98,9 @@ enum class Problem : uint8_t {
   kRelayedTimeout,  // Like `kTimeout`, for words that rank `value` passes on.
   kBadReplica,      // `detail` is the row of `expert_map`, `peer` the column and `limit` the number of slots.
   kNoReplica,       // Like `kBadId`, for an id whose row of `expert_map` is empty.
+  kOtherPurpose,    // `detail` is a `Purpose::Part`, `value` the peer's and `limit` ours.
+  kBadIndex,        // Like `kBadId`, for a table of `limit` rows.
+  kBadMapping,      // Like `kBadReplica`, for the mapping of slots to experts.
 };
 
 struct Fault {

@@ -1,7 +1,6 @@
 #include "core/members.hpp"
 
 #include <algorithm>
-#include <array>
 
 #include "core/collective.hpp"
 #include "core/require.hpp"
@@ -10,33 +9,21 @@
 namespace expertway {
 namespace {
 
-void require_agreement(const Group& group, const Config& config) {
-  constexpr std::array kNames{"whether the device is a GPU",
-                              "carry_on",
-                              "size",
-                              "window_bytes",
-                              "first_call",
-                              "experts",
-                              "topk",
-                              "hidden",
-                              "sms",
-                              "the mode (1 is relay, 2 is direct)",
-                              "network_bytes",
-                              "the timeout (in milliseconds) of an exchange that carries on"};
-  const auto everyones =
-      gather(group, std::array<int64_t, kNames.size()>{
-                        config.device == kCpu ? 0 : 1, config.carry_on ? 1 : 0, config.size, config.window_bytes,
-                        static_cast<int64_t>(config.first_call), config.experts, config.topk, config.hidden, config.sms,
-                        static_cast<int64_t>(config.mode), config.network_bytes,
-                        // A rank's pulses are spaced by its own timeout.
-                        config.carry_on ? static_cast<int64_t>(config.timeout_seconds * 1e3) : 0});
-  for (int rank = 1; rank < group.size; ++rank) {
-    for (size_t field = 0; field < kNames.size(); ++field) {
-      if (everyones[rank][field] == everyones[0][field]) continue;
-      raise(ErrorCode::kMismatch, "ranks disagree about {}: rank 0 has {}, and rank {} has {}", kNames[field],
-            everyones[0][field], rank, everyones[rank][field]);
-    }
-  }
+std::vector<Setting> settings_of(const Config& config) {
+  // A rank's pulses are spaced by its own timeout.
+  const int64_t timeout = config.carry_on ? static_cast<int64_t>(config.timeout_seconds * 1e3) : 0;
+  return {{"whether the device is a GPU", config.device == kCpu ? 0 : 1},
+          {"carry_on", config.carry_on ? 1 : 0},
+          {"size", config.size},
+          {"window_bytes", config.window_bytes},
+          {"first_call", static_cast<int64_t>(config.first_call)},
+          {"experts", config.experts},
+          {"topk", config.topk},
+          {"hidden", config.hidden},
+          {"sms", config.sms},
+          {"the mode (1 is relay, 2 is direct)", static_cast<int64_t>(config.mode)},
+          {"network_bytes", config.network_bytes},
+          {"the timeout (in milliseconds) of an exchange that carries on", timeout}};
 }
 
 }  // namespace
@@ -52,7 +39,7 @@ void settle_rank(const Group& group, Config& config) {
 }
 
 Members meet_members(const Group& group, const Config& config) {
-  require_agreement(group, config);
+  require_agreement(group, settings_of(config));
   const std::vector<int> ranks = gather(group, config.rank.value_or(group.rank));
   for (int process = 0; process < group.size; ++process) {
     const auto first = std::ranges::find(ranks, ranks[process]) - ranks.begin();

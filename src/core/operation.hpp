@@ -8,9 +8,6 @@
 
 namespace expertway {
 
-// Beyond this an output will not stay in a CPU's cache, and is better written around it.
-inline constexpr int64_t kLargeOutputBytes = 32 << 20;
-
 /// Constructed and run under the engine's lock. The constructor checks the arguments and sends nothing.
 /// It keeps the inputs alive, since the receive half may read them.
 template <class Result>

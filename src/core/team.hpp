@@ -10,7 +10,8 @@
 //   pause(spins), now_ns()               for waits; `pause` returns whether it is time to look at the deadline
 //   note(fault), has_fault(), fault()    keep the channel's first failure
 //   no_more_waits()                      the rest of this launch needs nothing from a peer
-//   copy, cast, sum, fill, forget        a warp's work on a piece of a row
+//   copy, cast, sum, sum_plain, fill, forget     a warp's work on a piece of a row
+//   finish_stores()                      before a barrier that is to publish stores to a large output
 //   kExtras                        whether it may be given a call with `extras`
 //   kCrosses                             whether it is a `CrossingTeam` (cross/crossing.hpp)
 #pragma once

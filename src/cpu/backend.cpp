@@ -10,6 +10,7 @@
 #include "cross/combine.hpp"
 #include "cross/dispatch.hpp"
 #include "memory/system.hpp"
+#include "transfer/run.hpp"
 
 namespace expertway {
 namespace {

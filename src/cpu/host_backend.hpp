@@ -23,6 +23,10 @@ class HostBackend final : public Backend {
   explicit HostBackend(std::function<bool()> interrupted) : interrupted_(std::move(interrupted)) {}
 
   Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
+    return share_host(group, nodes, bytes);
+  }
+
+  Windows share_host(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
     Windows windows;
     within_node(group, nodes, [&](const Group& node) { windows = map_host_windows(node, bytes); });
     return windows;
@@ -37,6 +41,7 @@ class HostBackend final : public Backend {
   }
 
   std::shared_ptr<net::Gpu> prepare_crossing() override { return nullptr; }
+  void prepare_transfers(bool /*crossing*/) override {}
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
   [[nodiscard]] Report* report() const override { return report_.get(); }
@@ -50,9 +55,16 @@ class HostBackend final : public Backend {
   void launch(const CombineCall& call, Stream /*stream*/) override { run_channels(call); }
   void launch(const CountCall& call, Stream /*stream*/) override { run_channels(call); }
   void launch(const MapCall& call, Stream /*stream*/) override { run_channels(call); }
+  void launch(const TransferCall& call, Stream /*stream*/) override { run_channels(call); }
   void launch(const Crossed<Call>& call, Stream /*stream*/) override { cross(call); }
   void launch(const Crossed<DispatchCall>& call, Stream /*stream*/) override { cross(call); }
   void launch(const Crossed<CombineCall>& call, Stream /*stream*/) override { cross(call); }
+  void launch(const Crossed<TransferCall>& call, Stream /*stream*/) override { cross(call); }
+
+  void copy(std::byte* to, const std::byte* from, size_t bytes, Stream /*stream*/) override {
+    copy_row(to, from, bytes, static_cast<int64_t>(bytes) > kLargeOutputBytes);
+    finish_stores();
+  }
 
   void allocate(Tensor& tensor, Stream /*stream*/) override {
     tensor.data = ::operator new(tensor.extent_bytes(), kAlignment);

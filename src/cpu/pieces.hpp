@@ -26,23 +26,30 @@ class PieceSum {
  public:
   /// `bytes` are of `y`'s rows. In an FP8 combine they begin with a group.
   void run(const CombineCall& call, Copy kind, std::byte* to, Range bytes, std::span<const Term> terms) {
+    if (!call.fp8_slots) return run_plain(call.dtype, kind, to, bytes, terms);
     const Range channels = call.channels_in(bytes);
     const int scales = call.scales_offset() + (channels.first / Fp8::kGroup);
     for (size_t nth = 0; nth < terms.size(); ++nth) {
       const Term& term = terms[nth];
-      rows_[nth] = call.fp8_slots && term.in_window != 0
-                       ? WeightedRow{term.row + channels.first, term.weight, term.row + scales}
-                       : WeightedRow{term.row + bytes.first, term.weight};
+      rows_[nth] = term.in_window != 0 ? WeightedRow{term.row + channels.first, term.weight, term.row + scales}
+                                       : WeightedRow{term.row + bytes.first, term.weight};
     }
     const auto rows = std::span(rows_).first(terms.size());
     const bool large = kind == Copy::kToLargeOutput;
-    if (!call.fp8_slots) return sum_rows(to + bytes.first, rows, call.dtype, channels.count, large);
     if (kind == Copy::kToSlot)
       return sum_fp8_rows(to + channels.first, to + scales, rows, call.dtype, channels.count, false);
     sum_fp8_rows(to + bytes.first, nullptr, rows, call.dtype, channels.count, large);
   }
 
+  void run_plain(DType dtype, Copy kind, std::byte* to, Range bytes, std::span<const Term> terms) {
+    for (size_t nth = 0; nth < terms.size(); ++nth) rows_[nth] = {terms[nth].row + bytes.first, terms[nth].weight};
+    const int elements = bytes.count / (dtype == DType::kFloat32 ? 4 : 2);
+    sum_rows(to + bytes.first, std::span(rows_).first(terms.size()), dtype, elements, kind == Copy::kToLargeOutput);
+  }
+
  private:
+  static_assert(kMaxTopk >= kMaxRanks, "a reduction has a term for each rank");
+
   std::array<WeightedRow, kMaxTopk + CombineCall::kMostBiases> rows_{};
 };
 

@@ -90,6 +90,12 @@ class Team {
     sum_.run(call, kind, to, bytes, std::span(terms, count));
   }
 
+  void sum_plain(DType dtype, Copy kind, std::byte* to, Range bytes, const Term* terms, int count) {
+    sum_.run_plain(dtype, kind, to, bytes, std::span(terms, count));
+  }
+
+  static void finish_stores() { cpu::finish_stores(); }
+
   static void fill(std::byte* to, Range bytes, uint8_t value) { std::memset(to + bytes.first, value, bytes.count); }
 
   // A CPU's cache needs no hint.

@@ -17,8 +17,6 @@ namespace {
 constexpr int64_t kPageBytes = 2 << 20;
 constexpr int64_t kLeastDefaultBytes = 16 << 20;
 constexpr int64_t kMostDefaultBytes = 512 << 20;
-constexpr int64_t kMostNetworkBytes = int64_t{4000} << 20U;
-static_assert(kMostNetworkBytes <= net::kMostRegionBytes);
 // A parcel leaves only when all channels have filled it, so a longer round would keep the wire idle for longer.
 // A GPU spends some 25 microseconds on a round of any length, which is more than a mebibyte takes at 400 Gb/s.
 constexpr int kCpuRoundBytes = 1 << 20;
@@ -71,7 +69,7 @@ Network::Network(const Members& members, const Config& config)
       extent_(extent_of(nodes_, mode_)),
       desk_end_(round_up<int64_t>(config.window_bytes + sizeof(Desk) + kLineBytes, kPageBytes)) {
   if (config.carry_on) crossing_.patience_ns = std::max<int64_t>(std::llround(timeout_seconds_ * 1e9), 1);
-  const int64_t least = round_up(4 * manifests_bytes(), kPageBytes);
+  const int64_t least = least_network_bytes(manifests());
   const int64_t bytes =
       config.network_bytes != 0 ? config.network_bytes : std::max(least, default_bytes(config.window_bytes, extent_));
   require(bytes >= least && bytes <= kMostNetworkBytes, "network_bytes is {}; expected {} to {}", bytes, least,
@@ -80,9 +78,8 @@ Network::Network(const Members& members, const Config& config)
   crossing_.lane_bytes = round_up(bytes, kPageBytes) / 2;
 }
 
-int64_t Network::manifests_bytes() const {
-  return static_cast<int64_t>(sizeof(Manifest)) * (1 + extent_.guests + (crossing_.carries_on() ? extent_.sites : 0));
-}
+int Network::manifests() const { return 1 + extent_.guests + (crossing_.carries_on() ? extent_.sites : 0); }
+int64_t Network::manifests_bytes() const { return static_cast<int64_t>(sizeof(Manifest)) * manifests(); }
 
 void Network::reserve(Launch& launch) {
   if (crossing_.carries_on()) launch.reserve(crossing_.gone, static_cast<int>(nodes_.size()));
@@ -227,6 +224,10 @@ void Network::plan(Call& call, Crossing& crossing, Demand demand, const Cargo& c
   }
   crossing.stand_ins = fixed ? after_fixed : inboxes;
   crossing.stand_in_slots = cargo.stand_in_slots;
+}
+
+int64_t least_network_bytes(int manifests) {
+  return round_up(4 * static_cast<int64_t>(sizeof(Manifest)) * manifests, kPageBytes);
 }
 
 Mode choose_mode(const Config& config) {

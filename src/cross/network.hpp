@@ -13,6 +13,9 @@
 
 namespace expertway {
 
+inline constexpr int64_t kMostNetworkBytes = int64_t{4000} << 20U;
+static_assert(kMostNetworkBytes <= net::kMostRegionBytes);
+
 class Network {
  public:
   /// `config` has its mode, rank and size. Nothing is allocated yet.
@@ -54,6 +57,7 @@ class Network {
  private:
   struct Cargo;
   void plan(Call& call, Crossing& crossing, Demand demand, const Cargo& cargo) const;
+  [[nodiscard]] int manifests() const;
   [[nodiscard]] int64_t manifests_bytes() const;
   [[nodiscard]] std::unique_ptr<net::Proxy> start_proxy(const Group& group, const Members& members,
                                                         const Directory& directory,
@@ -70,6 +74,9 @@ class Network {
   Connection connection_;
   mutable std::mutex swapping_;
 };
+
+/// A rank has a manifest of its own, and one for each guest.
+int64_t least_network_bytes(int manifests);
 
 /// The configured mode or, if that is `kAuto`, the environment's.
 Mode choose_mode(const Config& config);

@@ -34,6 +34,16 @@ struct Kernel {
 
 Kernel decode(const void* function) { return {function, cuda::kDecodeThreads, cuda::kDecodeScratchBytes}; }
 
+/// Lets kernels read host memory at the same address, for as long as it is mapped.
+void pin(Windows& windows, size_t bytes) {
+  const cudaError_t status = cudaHostRegister(windows.base, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
+  CudaDriver::check(status, "pin host memory");
+  windows.mapping = {windows.base, [mapping = windows.mapping](void* base) { cudaHostUnregister(base); }};
+  void* seen = nullptr;
+  CudaDriver::check(cudaHostGetDevicePointer(&seen, windows.base, 0), "map host memory");
+  if (seen != windows.base) raise(ErrorCode::kSystem, "this GPU cannot read host memory at the host's addresses");
+}
+
 class CudaBackend final : public Backend {
  public:
   explicit CudaBackend(Device device) : device_(device) {
@@ -89,6 +99,16 @@ class CudaBackend final : public Backend {
     return windows;
   }
 
+  Windows share_host(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
+    const OnDevice scope(device_);
+    Windows windows;
+    within_node(group, nodes, [&](const Group& node) {
+      windows = map_host_windows(node, bytes);
+      together(node, [&] { pin(windows, windows.stride * node.size); });
+    });
+    return windows;
+  }
+
   void keep(Windows windows) override { windows_ = std::move(windows); }
 
   Capabilities capabilities(const Group& group) override {
@@ -114,6 +134,11 @@ class CudaBackend final : public Backend {
     prepare_variants(cuda::crossing_combine_kernel);
     prepare(cuda::crossing_barrier_kernel());
     return cuda::make_proxy_access(device_);
+  }
+
+  void prepare_transfers(bool crossing) override {
+    const OnDevice scope(device_);
+    prepare_variants(crossing ? cuda::crossing_transfer_kernel : cuda::transfer_kernel);
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
@@ -160,6 +185,9 @@ class CudaBackend final : public Backend {
   void launch(const MapCall& call, Stream stream) override {
     launch_in_order({cuda::map_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
   }
+  void launch(const TransferCall& call, Stream stream) override {
+    launch_in_order({cuda::transfer_kernel(call.variant()), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
+  }
   void launch(const Crossed<Call>& call, Stream stream) override {
     cross(cuda::crossing_barrier_kernel(), call, stream);
   }
@@ -168,6 +196,15 @@ class CudaBackend final : public Backend {
   }
   void launch(const Crossed<CombineCall>& call, Stream stream) override {
     cross(cuda::crossing_combine_kernel(call.variant()), call, stream);
+  }
+  void launch(const Crossed<TransferCall>& call, Stream stream) override {
+    cross(cuda::crossing_transfer_kernel(call.variant()), call, stream);
+  }
+
+  void copy(std::byte* to, const std::byte* from, size_t bytes, Stream stream) override {
+    const OnDevice scope(device_);
+    take_turn(stream);
+    CudaDriver::check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, native(stream)), "start a copy");
   }
 
   void allocate(Tensor& tensor, Stream stream) override {
@@ -247,6 +284,11 @@ class CudaBackend final : public Backend {
   void launch_in_order(Kernel kernel, const AnyCall& call, Stream stream) {
     const OnDevice scope(device_);
     if (call.runs(kInterrupt)) return launch_kernel(kernel, call, aside_.get());
+    take_turn(stream);
+    launch_kernel(kernel, call, stream);
+  }
+
+  void take_turn(Stream stream) {
     // A graph cannot wait for work outside it, so captured calls are ordered apart: whoever replays it orders it.
     const uint64_t capture = capture_of(stream);
     LastCall& last = capture == 0 ? eager_ : captured_;
@@ -255,7 +297,6 @@ class CudaBackend final : public Backend {
       CudaDriver::check(cudaStreamWaitEvent(native(stream), handover_.get(), 0), "wait for the last call's stream");
     }
     last = {stream, capture};
-    launch_kernel(kernel, call, stream);
   }
 
   template <class AnyCall>

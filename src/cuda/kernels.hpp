@@ -50,5 +50,7 @@ const void* map_kernel();
 const void* crossing_dispatch_kernel(KernelVariant variant);
 const void* crossing_combine_kernel(KernelVariant variant);
 const void* crossing_barrier_kernel();
+const void* transfer_kernel(KernelVariant variant);
+const void* crossing_transfer_kernel(KernelVariant variant);
 
 }  // namespace expertway::cuda

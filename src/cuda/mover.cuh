@@ -52,8 +52,13 @@ class Mover {
     cast_piece<Element, kAligned, kPieces.cast_elements>(Fp8{call.scale_format}, slot, scales, row, bytes);
   }
 
-  __device__ __forceinline__ void sum(const CombineCall& /*call*/, Copy kind, std::byte* to, Range bytes,
-                                      const Term* terms, int count) const {
+  __device__ __forceinline__ void sum(const CombineCall& call, Copy kind, std::byte* to, Range bytes, const Term* terms,
+                                      int count) const {
+    sum_plain(call.dtype, kind, to, bytes, terms, count);
+  }
+
+  __device__ __forceinline__ void sum_plain(DType /*dtype*/, Copy kind, std::byte* to, Range bytes, const Term* terms,
+                                            int count) const {
     PieceSum<Element, kAligned, kPieces.sum_bytes> sum(bytes);
     sum.template add_rows<kRowsInFlight>(terms, count);
     sum.store(kind, to);
@@ -67,6 +72,9 @@ class Mover {
                              keep_for(Copy::kToOutput));
     }
   }
+
+  /// A barrier orders every kind of store here.
+  __device__ static void finish_stores() {}
 
   /// Slots that have been summed need never reach memory. Their rows are padded to whole lines.
   __device__ __forceinline__ void forget(const Term* terms, int count, Range bytes) const {

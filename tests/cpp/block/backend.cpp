@@ -7,6 +7,7 @@
 #include "cross/combine.hpp"
 #include "cross/dispatch.hpp"
 #include "team.hpp"
+#include "transfer/run.hpp"
 
 namespace expertway {
 namespace test::block {
@@ -33,6 +34,11 @@ void run_block(const AnyCall& call, int channel, std::byte* scratch) {
     shared.aligned = call.aligned;
     grid.slow = call.rank == settings.slow_rank;
     grid.seed = (((grid.seed * kMaxRanks) + call.rank) * 997) + static_cast<uint32_t>((call.serial * 16) + call.steps);
+  }
+  if constexpr (std::is_base_of_v<TransferCall, AnyCall>) {
+    thread_local uint32_t launches = 0;
+    shared.aligned = call.aligned;
+    grid.seed = (((grid.seed * kMaxRanks) + call.rank) * 997) + launches++;
   }
   const auto carry_flags = [&] {
     // Only these two kernels have warps for that.

@@ -45,11 +45,16 @@ class Mover {
     const Range mine =
         begin(bytes, kPieces.sum_bytes, call.fp8_slots ? Fp8::kGroup * size_of(call.dtype) : kVectorBytes);
     if (call.fp8_slots) check_fp8_sum(call, kind, bytes, std::span(terms, count));
-    if (mine.count == 0) return;
-    for (int nth = 0; nth < count; ++nth) vectors(terms[nth].row, mine);
-    vectors(to, mine);
-    cpu::PieceSum().run(call, kind, to, mine, std::span(terms, count));
+    if (has_part(to, mine, std::span(terms, count))) cpu::PieceSum().run(call, kind, to, mine, std::span(terms, count));
   }
+
+  void sum_plain(DType dtype, Copy kind, std::byte* to, Range bytes, const Term* terms, int count) const {
+    const Range mine = begin(bytes, kPieces.sum_bytes, kVectorBytes);
+    const std::span all(terms, count);
+    if (has_part(to, mine, all)) cpu::PieceSum().run_plain(dtype, kind, to, mine, all);
+  }
+
+  static void finish_stores() {}
 
   void fill(std::byte* to, Range bytes, uint8_t value) const {
     const Range mine = begin(bytes, kMaxRowBytes, kVectorBytes);
@@ -79,6 +84,14 @@ class Mover {
       const bool slot = kind == Copy::kToSlot ? terms[0].in_window != 0 : nth >= call.biases;
       if (slot != (terms[nth].in_window != 0)) fail("the GPU would take a slot for a row, or a row for a slot");
     }
+  }
+
+  /// Of a sum, whose vectors it checks.
+  bool has_part(std::byte* to, Range mine, std::span<const Term> terms) const {
+    if (mine.count == 0) return false;
+    for (const Term& term : terms) vectors(term.row, mine);
+    vectors(to, mine);
+    return true;
   }
 
   /// Returns this lane's part of a piece.
