@@ -24,7 +24,9 @@ def end_of(like: Tensor, offset: int, alignment: int) -> int:
 def view_of(storage: Tensor, offset: int, like: Tensor) -> Tensor:
     # Not a view for autograd, or a write to one tensor would count as a write to all.
     whole = storage.untyped_storage()
-    return torch.empty(0, dtype=like.dtype, device=storage.device).set_(whole, offset // like.itemsize, like.shape)
+    return torch.empty(0, dtype=like.dtype, device=storage.device).set_(
+        whole, offset // like.itemsize, like.shape, like.stride()
+    )
 
 
 class Plan:
@@ -58,5 +60,5 @@ class Plan:
         self.require_unplaced()
         with torch.inference_mode(False):
             for offset, tensor in self._tensors:
-                torch.utils.swap_tensors(tensor, view_of(storage, offset, tensor))
+                torch.utils.swap_tensors(tensor, view_of(storage, offset, tensor))  # type: ignore[no-untyped-call]
         self.placed, self._tensors = True, []

@@ -10,7 +10,7 @@ from expertway._native import InvalidArgumentError
 from expertway.transfers.peers import PeerOptions, Peers
 from expertway.transfers.plan import Plan
 
-Native = TypeVar("Native", _native.Collectives, _native.Replicas)
+Native = TypeVar("Native", bound=_native.Collectives | _native.Replicas)
 
 
 class Stored(Peers[Native]):

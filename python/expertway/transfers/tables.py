@@ -45,7 +45,8 @@ class Tables(Peers[_native.Tables]):
         self.entries = [entries] if isinstance(entries, int) else list(entries)
         self.hidden, self.dtype, self.scales, self.scale_dtype = hidden, dtype, scales, scale_dtype
         super().__init__(_native.Tables, (self.entries, hidden * dtype.itemsize, scales, on_host), group, **options)
-        self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        on_gpu = self.device.type == "cuda"
+        self._stream = torch.cuda.Stream(self.device) if on_gpu else None  # type: ignore[no-untyped-call]
 
     def shard(self, table: int = 0) -> Rows:
         """This rank's [entries, hidden] and [entries, scales], at first zeros. Change them only between barriers."""
