@@ -1,6 +1,5 @@
 """The low-latency calls with NVFP4 rows, and with `use_logfmt`."""
 
-import pytest
 import torch
 from trips import Trip, capture, gain, low_latency_dispatch, v1_buffer
 
@@ -10,17 +9,20 @@ from support.compare import assert_same
 MAX_TOKENS = 70  # Slabs of two tiles, the second partly used.
 
 
-def check_nvfp4(trip, recv_x, counts, global_scale):
+def check_nvfp4(trip, recv_x, counts, global_scale=None, ue8m0=False):
     rows, scales = recv_x
     experts, slab, hidden = trip.end - trip.first, trip.rank.size * MAX_TOKENS, trip.plain_x.shape[1]
     assert (rows.shape, rows.dtype) == ((slab, hidden // 2, experts), torch.uint8)
-    assert (scales.shape, scales.dtype) == ((32, 4, 2, 4, hidden // 64, experts), torch.float8_e4m3fn)
+    assert (scales.shape, scales.dtype) == (
+        (32, 4, 2, 4, hidden // 64, experts),
+        torch.int8 if ue8m0 else torch.float8_e4m3fn,
+    )
     assert rows.permute(2, 0, 1).is_contiguous()
     assert scales.permute(5, 2, 4, 0, 1, 3).is_contiguous()
 
     placed = trip.place("slabs", slab_rows=slab)
     assert_same("counts", counts, placed.counts.int())
-    sent, sent_scales = block_formats.cast_nvfp4(torch.cat(trip.all_plain), global_scale)
+    sent, sent_scales = block_formats.cast(torch.cat(trip.all_plain), "nvfp4_ue8m0" if ue8m0 else "nvfp4", global_scale)
     row, expert, group = (placed.row % slab)[:, None], placed.expert[:, None], torch.arange(hidden // 16)
     assert row.max() >= 128
     assert_same("rows", rows.cpu()[row[:, 0], :, expert[:, 0]], sent[placed.token])
@@ -47,8 +49,11 @@ def dispatch_nvfp4(rank):
     replay = capture(rank, lambda: dispatch(x_global_scale=scale)[:2])
     scale.fill_(7.0)
     check_nvfp4(trip, *replay(), 7.0)
-    with pytest.raises(NotImplementedError, match="use_ue8m0_for_sf"):
-        dispatch(use_ue8m0_for_sf=True)
+
+    for given in (None, scale):
+        recv_x, counts, _, _, hook = dispatch(use_ue8m0_for_sf=True, x_global_scale=given, return_recv_hook=True)
+        hook()
+        check_nvfp4(trip, recv_x, counts, ue8m0=True)
 
 
 def test_nvfp4_dispatch(pool):

@@ -70,7 +70,7 @@ enum class Quantize : uint8_t {
   kNone,
   kFp8,    ///< E4M3, with a scale per 128 channels.
   kMxfp8,  ///< E4M3, with a UE8M0 scale per 32 channels. Four scales make an int32.
-  kNvfp4,  ///< Pairs of E2M1 as uint8, with an E4M3 scale per 16 channels. Four scales make an int32.
+  kNvfp4,  ///< Pairs of E2M1 as uint8, with an E4M3 or UE8M0 scale per 16 channels. Four scales make an int32.
 };
 
 enum class ScaleFormat : uint8_t {
@@ -96,7 +96,7 @@ enum class Sum : uint8_t {
 struct DispatchOptions {
   Tensor scales;  ///< [tokens, any] of 4-byte elements with any strides, for rows that are already quantised.
   Quantize quantize = Quantize::kNone;
-  ScaleFormat scale_format = ScaleFormat::kFloat;  ///< For `kFp8`.
+  ScaleFormat scale_format = ScaleFormat::kFloat;  ///< For `kFp8`. `kNvfp4` takes `kUe8m0`, in place of E4M3.
   bool column_major_scales = false;                ///< Row stride 1, and a column stride of the rows rounded up to 4.
   Zero zero = Zero::kNone;
   bool foreign_weights = false;  ///< Compact layout: keep the weights of other ranks' columns instead of zeros.
@@ -104,7 +104,7 @@ struct DispatchOptions {
   Tensor out_scales;
   int sms = 0;
   Stream stream = nullptr;
-  Tensor global_scale;  ///< For `kNvfp4`: float32 [1], which multiplies the rows before the cast. The default is 1.
+  Tensor global_scale;        ///< For `kNvfp4` with E4M3 scales: float32 [1], by default 1, which multiplies the rows.
   bool tiled_scales = false;  ///< In the tiles of 128 rows that Blackwell's block-scaled products take.
 
   // These decide the routing, so a replay takes them from its batch.

@@ -12,9 +12,9 @@ class DispatchOptions(TypedDict, total=False):
     quantize: Literal["fp8", "mxfp8", "nvfp4"] | None
     """Casts on the way, with a scale per 128, 32 or 16 channels."""
     scale_format: Literal["float", "pow2", "ue8m0"] | None
-    """For "fp8"."""
+    """For "fp8". "nvfp4" takes "ue8m0", in place of E4M3 scales."""
     global_scale: Tensor | None
-    """For "nvfp4": one float32, which multiplies the rows before the cast. The default is 1."""
+    """For "nvfp4" with E4M3 scales: one float32, which multiplies the rows before the cast. The default is 1."""
     tiled_scales: bool | None
     """In the tiles of 128 rows that Blackwell's block-scaled products take."""
     column_major_scales: bool | None

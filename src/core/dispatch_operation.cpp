@@ -172,12 +172,13 @@ class DispatchOperation final : public Operation<Batch> {
     const Tensor& scales = options_.scales;
     require(!(call_.casts() && scales), "both scales and quantize were given; rows with scales are already quantised");
     require(call_.casts() || options_.scale_format == ScaleFormat::kFloat, "scale_format was given without quantize");
-    const bool blocks = is_block_format(call_.quantize);
-    require(!blocks || options_.scale_format == ScaleFormat::kFloat,
-            "scale_format was given, but {} has its own; it is only for fp8", name_of(call_.quantize));
+    require(call_.quantize != Quantize::kMxfp8 || options_.scale_format == ScaleFormat::kFloat,
+            "scale_format was given, but mxfp8 has its own; leave it out");
+    require(call_.quantize != Quantize::kNvfp4 || options_.scale_format != ScaleFormat::kPowerOfTwo,
+            "scale_format is pow2, but a scale of nvfp4 is one byte; give ue8m0, or leave it out for E4M3");
     format_.has_scales = call_.casts() || scales;
     if (call_.casts()) {
-      const bool packed = blocks || options_.scale_format == ScaleFormat::kUe8m0;
+      const bool packed = is_block_format(call_.quantize) || options_.scale_format == ScaleFormat::kUe8m0;
       const int groups = divide_up(static_cast<int>(x_.shape[1]), group_of(call_.quantize));
       format_.scale_dtype = packed ? DType::kInt32 : DType::kFloat32;
       format_.scale_words = packed ? divide_up(groups, 4) : groups;
@@ -204,6 +205,8 @@ class DispatchOperation final : public Operation<Batch> {
     if (options_.global_scale) {
       require(call_.quantize == Quantize::kNvfp4, "global_scale was given, but quantize is {}; it is only for nvfp4",
               name_of(call_.quantize));
+      require(options_.scale_format != ScaleFormat::kUe8m0,
+              "global_scale was given, but scale_format is ue8m0, which has no global scale; leave one of them out");
       Argument("global_scale", options_.global_scale, device()).dtype({DType::kFloat32}).shape("one number", {1});
       call_.scales = options_.global_scale.as<uint32_t>();
     }

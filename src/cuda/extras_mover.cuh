@@ -26,7 +26,7 @@ class ExtrasMover : public Mover<float, kAligned, kDecode> {
       });
     };
     if (call.quantize == Quantize::kFp8) return cast_to(Fp8{call.scale_format});
-    call.quantize == Quantize::kNvfp4 ? cast_to(Nvfp4(call.global_scale())) : cast_to(Mxfp8{});
+    call.quantize == Quantize::kNvfp4 ? cast_to(Nvfp4(call.scale_format, call.global_scale())) : cast_to(Mxfp8{});
   }
 
   /// In an FP8 combine a rank sums its rows into a slot, a relay slots into a slot, and a home biases and slots.

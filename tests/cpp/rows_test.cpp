@@ -59,14 +59,19 @@ Row random_row(std::mt19937& random, const Format& format, size_t length) {
 /// Values, then scales.
 using Cast = std::pair<Bytes, Bytes>;
 
+int exponent_for(float wanted) {
+  int exponent = -126;
+  while (exponent < 126 && std::ldexp(1.0F, exponent) < wanted) ++exponent;
+  return exponent;
+}
+
 Cast with_powers_of_two(const Row& row, size_t group_size, float smallest_amax) {
   Cast cast;
   for (size_t first = 0; first < row.size(); first += group_size) {
     const auto group = std::span(row).subspan(first, std::min(group_size, row.size() - first));
     float amax = smallest_amax;
     for (const double value : group) amax = std::fmax(amax, std::abs(static_cast<float>(value)));
-    int exponent = -126;
-    while (exponent < 126 && std::ldexp(1.0F, exponent) < amax * (1.0F / 448)) ++exponent;
+    const int exponent = exponent_for(amax * (1.0F / 448));
     cast.second.push_back(static_cast<std::byte>(exponent + 127));
     for (const double value : group)
       cast.first.push_back(static_cast<std::byte>(kE4m3.code_of(std::ldexp(value, -exponent))));
@@ -74,7 +79,22 @@ Cast with_powers_of_two(const Row& row, size_t group_size, float smallest_amax) 
   return cast;
 }
 
-Cast to_nvfp4(const Row& row, float global) {
+/// The code of a group's scale, and the factor of its values.
+using Scale = std::pair<uint32_t, float>;
+
+Scale e4m3_scale(float wanted, float global) {
+  const uint32_t code = kE4m3.code_of(global * wanted);
+  const auto scale = static_cast<float>(kE4m3.value_of(code));
+  return {code, scale > 0 ? global / scale : 0};
+}
+
+Scale ue8m0_scale(float wanted) {
+  if (std::isnan(wanted)) return {255, 0};
+  const int exponent = exponent_for(wanted);
+  return {exponent + 127, std::ldexp(1.0F, -exponent)};
+}
+
+Cast to_nvfp4(const Row& row, const cpu::Cast& how) {
   Cast cast{Bytes(row.size() / 2), {}};
   for (size_t first = 0; first < row.size(); first += 16) {
     const size_t end = std::min(first + 16, row.size());
@@ -82,11 +102,12 @@ Cast to_nvfp4(const Row& row, float global) {
     for (size_t i = first; i < end && !std::isnan(amax); ++i) {
       if (!(std::abs(row[i]) <= amax)) amax = static_cast<float>(std::abs(row[i]));
     }
-    const uint32_t code = kE4m3.code_of(global * (amax * (1.0F / 6)));
+    const float wanted = amax * (1.0F / 6);
+    const auto [code, factor] =
+        how.scale_format == ScaleFormat::kUe8m0 ? ue8m0_scale(wanted) : e4m3_scale(wanted, *how.global_scale);
     cast.second.push_back(static_cast<std::byte>(code));
-    const auto scale = static_cast<float>(kE4m3.value_of(code));
-    for (size_t i = first; i < end && scale > 0; ++i) {
-      const uint32_t size = kE2m1.code_of(std::abs(static_cast<float>(row[i])) * (global / scale));
+    for (size_t i = first; i < end && factor > 0; ++i) {
+      const uint32_t size = kE2m1.code_of(std::abs(static_cast<float>(row[i])) * factor);
       cast.first[i / 2] |= static_cast<std::byte>((size + (std::signbit(row[i]) ? 8 : 0)) << (i % 2 * 4));
     }
   }
@@ -180,7 +201,7 @@ class Rows : public testing::TestWithParam<cpu::RowKernels> {
 
   static void check_block_cast(const Format& format, const Row& row, const cpu::Cast& how, size_t offset = 0) {
     const auto [values, scales] =
-        how.quantize == Quantize::kMxfp8 ? with_powers_of_two(row, 32, 0) : to_nvfp4(row, *how.global_scale);
+        how.quantize == Quantize::kMxfp8 ? with_powers_of_two(row, 32, 0) : to_nvfp4(row, how);
     Guarded input(format.encode(row), offset * format.bytes);
     Guarded out(values.size(), offset);
     Guarded out_scales(scales.size(), offset);
@@ -191,6 +212,7 @@ class Rows : public testing::TestWithParam<cpu::RowKernels> {
 
   static void check_block_casts(const Format& format, const Row& row, size_t offset = 0) {
     check_block_cast(format, row, {Quantize::kMxfp8}, offset);
+    check_block_cast(format, row, {Quantize::kNvfp4, ScaleFormat::kUe8m0}, offset);
     for (const float global : {1.0F, 3001.7F}) {
       check_block_cast(format, row, {.quantize = Quantize::kNvfp4, .global_scale = &global}, offset);
     }

@@ -55,12 +55,12 @@ def test_a_batch_larger_than_the_window(pool, quantize):
 
 def cast_here(exchange, x, quantize, **options):
     ids = torch.zeros(len(x), 1, dtype=torch.int64, device=exchange.device)
-    return exchange.dispatch(x.to(exchange.device), ids, experts=1, quantize=quantize, **options)
+    return exchange.dispatch(x.to(exchange.device), ids, experts=1, **block_formats.options(quantize), **options)
 
 
 def cast_every_value(rank, quantize):
     """Beside the format's largest value, so that those up to it are not scaled, and meet every tie."""
-    group, largest = block_formats.GROUPS[quantize], {"mxfp8": 448, "nvfp4": 6}[quantize]
+    group, largest = block_formats.GROUPS[quantize], 448 if quantize == "mxfp8" else 6
     for dtype in (torch.bfloat16, torch.float16):
         values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
         beside = torch.full((2**16 // 8, group), largest, dtype=dtype)
@@ -93,6 +93,25 @@ def test_nvfp4_of_known_numbers(node_pool):
     node_pool.run(1, cast_known_nvfp4)
 
 
+def cast_known_nvfp4_ue8m0(rank):
+    x = torch.zeros(1, 82)
+    x[0, :8] = torch.tensor([12, -1, 0.5, 1.5, 5, 7, -10, -0.0])
+    x[0, 16:18] = torch.tensor([torch.nan, -1])
+    x[0, 32:34] = torch.tensor([-torch.inf, 2.0**126])
+    x[0, 64:66] = torch.tensor([2.0**-127, 2.0**-149])
+    x[0, 80:82] = torch.tensor([6.001, 1])
+    batch = cast_here(shared_exchange(rank), x, "nvfp4_ue8m0")
+    scales = torch.tensor([[128, 255, 253, 1, 1, 128, 0, 0]], dtype=torch.uint8)
+    assert_same("scales", batch.scales.view(torch.uint8), scales)
+    expected = torch.zeros(1, 41, dtype=torch.uint8)
+    expected[0, [0, 1, 2, 3, 16, 32, 40]] = torch.tensor([0x97, 0x20, 0x64, 0x8E, 0x2F, 0x01, 0x15], dtype=torch.uint8)
+    assert_same("rows", batch.x, expected)
+
+
+def test_nvfp4_with_ue8m0_scales_of_known_numbers(node_pool):
+    node_pool.run(1, cast_known_nvfp4_ue8m0)
+
+
 def test_extreme_and_bad_global_scales(node_pool):
     scales = (2.0**-126, 3e38, 0.0, -1.0, 1e-40, torch.inf, torch.nan)
     trip = Trip(tokens=4, block_format="nvfp4", any_bits=True, special_values=True)
@@ -123,6 +142,12 @@ def test_ranks_that_disagree_about_the_format(pool, other, name):
         assert f"rank 1 has {name}" in message
 
 
+def test_ranks_that_disagree_about_the_scales_of_nvfp4(pool):
+    for message in pool.run(2, disagree, Trip(block_format="nvfp4"), Trip(block_format="nvfp4_ue8m0")):
+        assert "disagree about scale_format" in message
+        assert "rank 1 has ue8m0" in message
+
+
 @pytest.fixture
 def alone():
     with expertway.Exchange(device="cpu") as exchange:
@@ -135,6 +160,8 @@ def alone():
         ("nvfp4", 33, {}, "x has 33 columns"),
         ("mxfp8", 32, {"scale_format": "pow2"}, "mxfp8 has its own"),
         ("mxfp8", 32, {"global_scale": torch.ones(1)}, "quantize is mxfp8"),
+        ("nvfp4", 32, {"scale_format": "pow2"}, "scale_format is pow2"),
+        ("nvfp4_ue8m0", 32, {"global_scale": torch.ones(1)}, "ue8m0, which has no global scale"),
         ("nvfp4", 32, {"global_scale": torch.ones(2)}, r"global_scale has shape \[2\]"),
         ("nvfp4", 32, {"global_scale": torch.ones(1).double()}, "global_scale.*float64"),
         ("nvfp4", 32, {"global_scale": 2.0}, "global_scale is a .*float"),

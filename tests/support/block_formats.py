@@ -6,8 +6,14 @@ from torch.nn.functional import pad
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 E4M3 = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
 E4M3_NAN = 127
+UE8M0_NAN = 255
 POWERS = torch.tensor([2.0**exponent for exponent in range(-126, 127)], dtype=torch.float64)
-GROUPS = {"mxfp8": 32, "nvfp4": 16}
+GROUPS = {"mxfp8": 32, "nvfp4": 16, "nvfp4_ue8m0": 16}
+
+
+def options(name):
+    """What asks a dispatch for one of GROUPS."""
+    return {"quantize": "nvfp4", "scale_format": "ue8m0"} if name == "nvfp4_ue8m0" else {"quantize": name}
 
 
 def nearest(table, sizes):
@@ -27,11 +33,20 @@ def _as_words(codes):
     return padded.to(torch.uint8).flatten().view(torch.int32).view(len(codes), padded.shape[1] // 4)
 
 
+def _as_pairs(codes, hidden):
+    codes = codes.flatten(1)[:, :hidden]
+    return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8)
+
+
+def _power_above(wanted):
+    return torch.searchsorted(POWERS, wanted.double()).clamp(max=len(POWERS) - 1)
+
+
 def _to_e4m3(x, size, floor):
     """The codes by group, and the index in POWERS of each group's scale."""
     groups = _by_group(x, size)
     wanted = torch.where(groups.isnan(), 0, groups.abs()).amax(-1).clamp(min=floor) * torch.tensor(1 / 448)
-    chosen = torch.searchsorted(POWERS, wanted.double()).clamp(max=len(POWERS) - 1)
+    chosen = _power_above(wanted)
     codes = nearest(E4M3, groups.abs() / POWERS[chosen, None]) + 128 * groups.signbit()
     return torch.where(groups.isnan(), E4M3_NAN, codes).to(torch.uint8).view(torch.float8_e4m3fn), chosen
 
@@ -55,13 +70,23 @@ def cast_nvfp4(x, global_scale=None):
     factors = (overall.expand(scales.shape) / E4M3[scales].float()).clamp(max=torch.finfo().max)
     codes = nearest(E2M1, groups.abs() * factors[..., None]) + 8 * groups.signbit()
     codes[spoilt | (scales == 0)] = 0
-    codes = codes.flatten(1)[:, : x.shape[1]]
-    return (codes[:, 0::2] + 16 * codes[:, 1::2]).to(torch.uint8), _as_words(torch.where(spoilt, E4M3_NAN, scales))
+    return _as_pairs(codes, x.shape[1]), _as_words(torch.where(spoilt, E4M3_NAN, scales))
 
 
-def cast(x, quantize, global_scale=None):
+def cast_nvfp4_ue8m0(x):
+    groups = _by_group(x, GROUPS["nvfp4_ue8m0"])
+    spoilt = groups.isnan().any(-1)
+    chosen = _power_above(groups.abs().amax(-1) * torch.tensor(1 / 6))
+    codes = nearest(E2M1, groups.abs() / POWERS[chosen, None]) + 8 * groups.signbit()
+    codes[spoilt] = 0
+    return _as_pairs(codes, x.shape[1]), _as_words(torch.where(spoilt, UE8M0_NAN, chosen + 1))
+
+
+def cast(x, name, global_scale=None):
     """The rows and their scales."""
-    return cast_mxfp8(x) if quantize == "mxfp8" else cast_nvfp4(x, global_scale)
+    if name == "nvfp4":
+        return cast_nvfp4(x, global_scale)
+    return cast_mxfp8(x) if name == "mxfp8" else cast_nvfp4_ue8m0(x)
 
 
 def from_tiles(scales, rows):

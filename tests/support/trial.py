@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from support import reference
+from support import block_formats, reference
 from support.checks import check_batch, check_combined
 from support.memory import Guarded, scattered
 from support.pool import shared_exchange
@@ -110,7 +110,7 @@ class Trial:
         if trip.fp8 and not trip.cast_by_caller:
             options |= {"quantize": "fp8", "scale_format": trip.fp8}
         if trip.block_format and not trip.cast_by_caller:
-            options |= {"quantize": trip.block_format, "global_scale": self.inputs.get("global_scale")}
+            options |= block_formats.options(trip.block_format) | {"global_scale": self.inputs.get("global_scale")}
         if replayed is None:
             names = ("layout", "alignment", "experts", "max_tokens", "capacity")
             options |= {name: getattr(trip, name) for name in names}

@@ -37,7 +37,7 @@ class Trip:
     capacity: int | None = None
     zero: str = "none"
     fp8: str | None = None  # A scale format.
-    block_format: str | None = None  # In place of `fp8`.
+    block_format: str | None = None  # One of `block_formats.GROUPS`, in place of `fp8`.
     global_scale: float | None = None
     tiled_scales: bool = False
     cast_by_caller: bool = False

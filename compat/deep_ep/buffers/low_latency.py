@@ -45,8 +45,7 @@ class LowLatencyMode(BufferBase):
         topk_weights: Tensor | None = None,
     ) -> tuple[Rows, Tensor, LowLatencyHandle, EventOverlap, Hook]:
         """Returns a slab of rows per local expert, the rows in each, the handle, the event and the hook."""
-        if use_ue8m0_for_sf or dispatch_wait_recv_cost_stats is not None or topk_weights is not None:
-            refuse("UE8M0 scales for NVFP4 rows", use_ue8m0_for_sf=use_nvfp4 and use_ue8m0_for_sf)
+        if dispatch_wait_recv_cost_stats is not None or topk_weights is not None:
             refuse(_WAIT_COSTS, dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
             refuse("weights in a low-latency dispatch", topk_weights=topk_weights)
         if async_finish and return_recv_hook:
@@ -55,7 +54,7 @@ class LowLatencyMode(BufferBase):
         split = async_finish or return_recv_hook
         cast: dict[str, Any] = {}
         if use_nvfp4:
-            cast = _nvfp4.options(x_global_scale)
+            cast = _nvfp4.options(x_global_scale, use_ue8m0_for_sf)
         elif use_fp8:
             scale_format = "ue8m0" if use_ue8m0 else "pow2" if round_scale else None
             cast = {"quantize": "fp8", "scale_format": scale_format, "column_major_scales": True}
@@ -72,7 +71,7 @@ class LowLatencyMode(BufferBase):
         event, hook = self._streams.finish(sent, return_recv_hook) if split else (EventOverlap(), None)
         rows, scales, _, _, routing = sent.result if split else sent
         handle = LowLatencyHandle(routing, topk_idx, max_tokens, x.shape[1])
-        received = _nvfp4.views(rows, scales) if use_nvfp4 else join_rows(rows, scales)
+        received = _nvfp4.views(rows, scales, use_ue8m0_for_sf) if use_nvfp4 else join_rows(rows, scales)
         return received, routing.counts, handle, event, hook
 
     def low_latency_combine(

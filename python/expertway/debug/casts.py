@@ -8,6 +8,7 @@ FP8_GROUP = 128
 _LARGEST = 448.0
 _SMALLEST_AMAX = 1e-4
 _NAN = 0x7F
+_UE8M0_NAN = 0xFF
 _FLOAT = torch.finfo(torch.float32)
 _TILE_ROWS = 128
 
@@ -25,7 +26,7 @@ def untiled(scales: Tensor) -> Tensor:
 
 
 def to_fp8(x: Tensor, scale_format: str) -> tuple[Tensor, Tensor]:
-    """The rows and their scales, as the other two casts also give."""
+    """The rows and their scales, as the other casts also give."""
     groups = _groups(x, FP8_GROUP)
     amax = _largest_number(groups).clamp_(min=_SMALLEST_AMAX)
     if scale_format == "float":
@@ -45,12 +46,16 @@ def to_nvfp4(x: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
     overall = groups.new_ones(1) if global_scale is None else global_scale.detach().reshape(1)
     overall = overall.where((overall >= _FLOAT.tiny) & (overall <= _FLOAT.max), torch.nan)
     scales = (overall * _over(groups.abs().amax(-1), 6)).clamp_(max=_LARGEST).to(torch.float8_e4m3fn)
-    factors = (overall / scales.float()).clamp_(max=_FLOAT.max)
-    sizes = groups.abs() * factors[..., None]
-    codes = (2 * sizes).round().minimum(sizes.round() + 2).minimum((sizes / 2).round() + 4).clamp_(max=7)
-    codes = (codes + 8 * groups.signbit()).where(scales.float()[..., None] > 0, 0).to(torch.uint8)
-    codes = codes.flatten(1)[:, : x.shape[1]]
-    return codes[:, ::2] | codes[:, 1::2] << 4, _packed(with_one_nan(scales))
+    factors = (overall / scales.float()).clamp_(max=_FLOAT.max).where(scales.float() > 0, 0)
+    return _to_e2m1(groups, factors, x.shape[1]), _packed(with_one_nan(scales))
+
+
+def to_nvfp4_with_ue8m0(x: Tensor) -> tuple[Tensor, Tensor]:
+    groups = _groups(x, 16)
+    amax = groups.abs().amax(-1)
+    exponents = _exponents_above(_over(amax, 6))
+    factors = _reciprocals(exponents).masked_fill_(amax.isnan(), 0)
+    return _to_e2m1(groups, factors, x.shape[1]), _packed(exponents.masked_fill_(amax.isnan(), _UE8M0_NAN))
 
 
 def _groups(x: Tensor, size: int) -> Tensor:
@@ -73,8 +78,23 @@ def _over(amax: Tensor, largest: float) -> Tensor:
 
 def _with_powers_of_two(groups: Tensor, amax: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
     """The rows, and the biased exponents of their scales."""
-    exponents = (((_over(amax, _LARGEST).view(torch.int32) - 1) >> 23) + 1).clamp_(1, 253)
-    return _to_e4m3(groups, ((254 - exponents) << 23).view(torch.float32), hidden), exponents
+    exponents = _exponents_above(_over(amax, _LARGEST))
+    return _to_e4m3(groups, _reciprocals(exponents), hidden), exponents
+
+
+def _exponents_above(sizes: Tensor) -> Tensor:
+    return (((sizes.view(torch.int32) - 1) >> 23) + 1).clamp_(1, 253)
+
+
+def _reciprocals(exponents: Tensor) -> Tensor:
+    return ((254 - exponents) << 23).view(torch.float32)
+
+
+def _to_e2m1(groups: Tensor, factors: Tensor, hidden: int) -> Tensor:
+    sizes = groups.abs() * factors[..., None]
+    codes = (2 * sizes).round().minimum(sizes.round() + 2).minimum((sizes / 2).round() + 4).clamp_(max=7)
+    codes = (codes + 8 * groups.signbit()).where(factors[..., None] > 0, 0).to(torch.uint8).flatten(1)[:, :hidden]
+    return codes[:, ::2] | codes[:, 1::2] << 4
 
 
 def _to_e4m3(groups: Tensor, factors: Tensor, hidden: int) -> Tensor:

@@ -69,11 +69,14 @@ class DispatchCheck:
         self._report_first(batch, arrived, self._differences(batch, arrived.row, seals, sent))
 
     def _cast(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        scale_format = word(self._options.get("scale_format"), "float")
+        if self._quantize == "nvfp4" and scale_format == "ue8m0":
+            return casts.to_nvfp4_with_ue8m0(rows)
         if self._quantize == "nvfp4":
             return casts.to_nvfp4(rows, self._options.get("global_scale"))
         if self._quantize == "mxfp8":
             return casts.to_mxfp8(rows)
-        return casts.to_fp8(rows, word(self._options.get("scale_format"), "float"))
+        return casts.to_fp8(rows, scale_format)
 
     def _tokens(self) -> Tensor:
         return torch.arange(len(self._x), device=self._x.device)
