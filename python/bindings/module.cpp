@@ -14,6 +14,7 @@
 #include "gil.hpp"
 #include "logging.hpp"
 #include "options.hpp"
+#include "queries.hpp"
 #include "torch.hpp"
 
 namespace expertway::python {
@@ -334,6 +335,7 @@ NB_MODULE(_native, module) {
   py::bind_pending<expertway::Batch>(module, "PendingBatch");
   py::bind_pending<expertway::Tensor>(module, "PendingTensor");
   py::bind_exchange(module);
+  py::bind_queries(module);
   module.attr("DEFAULT_WINDOW_BYTES") = expertway::kDefaultWindowBytes;
   module.attr("SIGNAL_STEP") = expertway::kSignalStep;
   module.def("built_with_cuda", expertway::built_with_cuda);

@@ -108,3 +108,9 @@ def expert_range(experts: int, ranks: int, rank: int) -> tuple[int, int]: ...
 def nodes_of(rank: int, size: int, all_gather: Callable[[bytes], list[bytes]], device: int) -> list[int]: ...
 def window_bytes_for(ranks: int, tokens: int, row_bytes: int, topk: int) -> int:
     """A window size with which send halves hold all of `tokens` tokens, whatever the options."""
+
+def network_memory(ranks: int, ranks_per_node: int, relay: bool, window_bytes: int) -> tuple[int, int]:
+    """The bytes of a rank's network buffers by default, and of the state between them and its window."""
+
+def has_network_device() -> bool:
+    """Whether libfabric has a suitable device of the provider that EXPERTWAY_PROVIDER names, or else of any."""

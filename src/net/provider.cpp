@@ -20,6 +20,10 @@ struct Candidate {
   /// Verbs confirms a write when the far NIC has it, so only this order says that it has reached memory.
   bool ordered = false;
   bool named_classes = false;  // It has a few traffic classes with names, in place of the IP header's.
+
+  [[nodiscard]] bool allowed_by(const Settings& settings) const {
+    return settings.provider.empty() || settings.provider == setting;
+  }
 };
 
 // Best first. Up to libfabric 1.17, "tcp" needs rxm on top, and its faster rewrite is called "net".
@@ -157,10 +161,18 @@ void choose_among(Provider& provider, const Settings& settings, const ProviderNe
 
 }  // namespace
 
+bool has_device(const Settings& settings) {
+  const Library& library = load_library(settings.library);
+  return std::ranges::any_of(kCandidates, [&](const Candidate& candidate) {
+    return candidate.allowed_by(settings) &&
+           !list_nics(library, candidate, make_hints(library, candidate, false, FI_TC_UNSPEC)).empty();
+  });
+}
+
 Provider find_provider(const Settings& settings, const ProviderNeeds& needs) {
   const Library& library = load_library(settings.library);
   for (const Candidate& candidate : kCandidates) {
-    if (!settings.provider.empty() && settings.provider != candidate.setting) continue;
+    if (!candidate.allowed_by(settings)) continue;
     for (const bool gpu_memory : {true, false}) {
       // Sockets would reach it by copies that wait for the very kernel that waits for them.
       if (gpu_memory && (!needs.gpu_memory || candidate.sockets)) continue;

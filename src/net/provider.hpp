@@ -26,6 +26,9 @@ struct ProviderNeeds {
   bool gpu_memory = false;  // A wish: a provider that cannot reach it is taken too.
 };
 
+/// Whether `find_provider` would have a device to choose. Throws if libfabric cannot be loaded.
+bool has_device(const Settings& settings);
+
 /// Throws if there is none, or if the settings cannot be followed.
 Provider find_provider(const Settings& settings, const ProviderNeeds& needs);
 

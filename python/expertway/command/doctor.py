@@ -83,7 +83,10 @@ def _examine(ranks: Ranks, args: Namespace, found: Examination) -> None:
 def _examine_network(ranks: Ranks, settings: Settings, found: Examination, known: Failure | None) -> None:
     in_use = bool(found.wiring and found.wiring[0]["transport"])
     nodes = found.wiring[0]["nodes"] if in_use else list(range(ranks.size))
-    tried = {name: ranks.run(probes.try_provider, settings, name, nodes) for name in probes.PROVIDERS}
+    tried = {
+        name: [] if any(ranks.run(probes.lacks_device, name)) else ranks.run(probes.try_provider, settings, name, nodes)
+        for name in probes.PROVIDERS
+    }
     found.providers = {name: findings.provider_state(attempts) for name, attempts in tried.items()}
     found.checks += findings.check_providers(found.ranks, tried, known)
     wirings = found.wiring

@@ -166,9 +166,11 @@ def check_round_trips(attempts: Sequence[Attempt]) -> Iterator[Finding]:
 
 
 def provider_state(attempts: Sequence[Attempt]) -> str:
-    """Either "works" or "no device", or else the error."""
+    """Either "works", or the error, or "no device" for a provider that had none to try."""
+    if not attempts:
+        return "no device"
     failure = first_failure(attempts)
-    return "works" if failure is None else "no device" if "no such device" in failure["message"] else failure["message"]
+    return "works" if failure is None else failure["message"]
 
 
 def check_providers(
@@ -181,7 +183,7 @@ def check_providers(
         yield Finding("providers", "ok", "; ".join(plain) + ".")
     broken = defaultdict(list)
     for name, attempts in tried.items():
-        if (failure := first_failure(attempts)) and failure != known and states[name] != "no device":
+        if (failure := first_failure(attempts)) and failure != known:
             broken[failure["message"], advice_for(failure)].append(name)
     for (message, advice), names in broken.items():
         yield Finding("providers", "warning", f"{', '.join(names)}: {message}", advice)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from expertway import DEFAULT_WINDOW_BYTES
+from expertway import _native
 from expertway.benchmark.formats import SCALE_GROUP
 from expertway.benchmark.network_model import chance_of_any, round_up
 from expertway.benchmark.workload import Case
@@ -25,23 +25,15 @@ class Memory(NamedTuple):
 
 
 def memory_for(case: Case, ranks_per_node: int, relay: bool, window_bytes: int) -> Memory:
-    remote_ranks = case.ranks - ranks_per_node
-    sites = remote_ranks // ranks_per_node if relay else remote_ranks
     window_bytes = round_up(window_bytes, _PAGE)
+    network, network_state = _native.network_memory(case.ranks, ranks_per_node, relay, window_bytes)
     return Memory(
         window=window_bytes,
-        network=_network_bytes(window_bytes, sites) if sites else 0,
-        network_state=_PAGE if sites else 0,
+        network=network,
+        network_state=network_state,
         batch=_batch_bytes(case),
         combined=2 * case.tokens * case.hidden,
     )
-
-
-def _network_bytes(window_bytes: int, sites: int) -> int:
-    """The default of src/cross/network.cpp, for equal nodes."""
-    per_site = window_bytes * (5 if window_bytes > DEFAULT_WINDOW_BYTES else 3) // 2
-    most = min(max(4 * window_bytes, 512 * MIB), 4000 * MIB)
-    return round_up(min(max(per_site * sites, 16 * MIB), most), _PAGE)
 
 
 def _rows(case: Case, local_experts: int) -> int:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import expertway
+from expertway import _native
 from expertway.benchmark.exchange_workload import ExchangeWorkload, exchange_for
 from expertway.benchmark.timing import time_calls
 from expertway.benchmark.workload import DECODE_TOKENS, Case, WrongResultError, require_everywhere
@@ -115,6 +116,14 @@ def _variables(**values: str) -> Iterator[None]:
         for name in values:
             del os.environ[name]
         os.environ.update(before)
+
+
+def lacks_device(rank: Rank, provider: str) -> bool:
+    try:
+        with _variables(EXPERTWAY_PROVIDER=provider):
+            return not _native.has_network_device()
+    except expertway.Error:
+        return False  # `try_provider` meets the same error, and reports it.
 
 
 def try_provider(rank: Rank, settings: Settings, provider: str, nodes: list[int]) -> Attempt:
