@@ -77,38 +77,21 @@ struct Mxfp8 : BlockFormat {
   }
 };
 
-/// E2M1 values, the first of a pair in the low half of its byte, and E4M3 or UE8M0 scales. E2M1 has no NaN, so a NaN
-/// counts as its group's largest magnitude and makes the scale one. If the factor is zero, so is every value's code.
+/// E2M1 values, the first of a pair in the low half of its byte, and E4M3 scales. E2M1 has no NaN, so a NaN counts as
+/// its group's largest magnitude and makes the scale one. If the factor is zero, so is every value's code.
 struct Nvfp4 : BlockFormat {
   static constexpr int kGroup = 16;
   static constexpr int kPerByte = 2;
 
-  /// Null stands for 1. UE8M0 scales have the range to do without it.
-  EXPERTWAY_SHARED Nvfp4(ScaleFormat format, const float* global_scale)
-      : global_(global_scale == nullptr ? 1 : *global_scale), ue8m0_(format == ScaleFormat::kUe8m0) {}
+  /// Null stands for 1.
+  EXPERTWAY_SHARED explicit Nvfp4(const float* global_scale) : global(global_scale == nullptr ? 1 : *global_scale) {}
 
   template <class Bits = int32_t, class Real>
   [[nodiscard]] EXPERTWAY_SHARED Scale<Real, Bits> scale_of(Real amax) const {
-    const Real wanted = amax * (1.0F / 6);
-    return ue8m0_ ? to_ue8m0<Bits>(wanted) : to_e4m3<Bits>(wanted);
-  }
-
- private:
-  template <class Bits, class Real>
-  EXPERTWAY_SHARED static Scale<Real, Bits> to_ue8m0(Real wanted) {
-    constexpr int32_t kNan = 0xFF;
-    // Rounding up a NaN's bits would overflow.
-    const auto scale = ue8m0_above<Bits>(smaller(Real{} + FLT_MAX, wanted));
-    const auto is_number = wanted >= 0;
-    return {is_number ? scale.factor : Real{}, is_number ? scale.code : Bits{} + kNan};
-  }
-
-  template <class Bits, class Real>
-  [[nodiscard]] EXPERTWAY_SHARED Scale<Real, Bits> to_e4m3(Real unscaled) const {
     constexpr int32_t kNan = 0x7F;
     // Only the device sees the global scale, so NaN is how a bad one is reported.
-    const float usable = global_ >= FLT_MIN && global_ <= FLT_MAX ? global_ : bits_as<float>(INT32_MAX);
-    const Real wanted = usable * unscaled;
+    const float usable = global >= FLT_MIN && global <= FLT_MAX ? global : bits_as<float>(INT32_MAX);
+    const Real wanted = usable * (amax * (1.0F / 6));
     const Real limited = smaller(Real{} + kFp8Max, wanted);
     const auto rounder = bits_as<Real>(rounder_for<3, 7>(bits_as<Bits>(limited)));
     const Real sum = limited + rounder;
@@ -119,9 +102,27 @@ struct Nvfp4 : BlockFormat {
     return {is_number && scale > 0 ? factor : Real{}, is_number ? bits_as<Bits>(sum) & kNan : Bits{} + kNan};
   }
 
-  float global_;
-  bool ue8m0_;
+  float global;
 };
+
+/// As `Nvfp4`, with UE8M0 scales, whose range needs no global scale. As a flag in `Nvfp4`, it makes a kernel spill.
+struct Nvfp4Ue8m0 : BlockFormat {
+  static constexpr int kGroup = Nvfp4::kGroup;
+  static constexpr int kPerByte = Nvfp4::kPerByte;
+
+  template <class Bits = int32_t, class Real>
+  EXPERTWAY_SHARED static Scale<Real, Bits> scale_of(Real amax) {
+    constexpr int32_t kNan = 0xFF;
+    // Rounding up a NaN's bits would overflow.
+    const auto scale = ue8m0_above<Bits>(smaller(Real{} + FLT_MAX, amax * (1.0F / 6)));
+    const auto is_number = amax >= 0;
+    return {is_number ? scale.factor : Real{}, is_number ? scale.code : Bits{} + kNan};
+  }
+};
+
+/// The formats with E2M1 values.
+template <class Format>
+concept FourBit = Format::kPerByte == 2;
 
 inline constexpr std::array<std::string_view, 4> kQuantizeNames{"none", "fp8", "mxfp8", "nvfp4"};
 

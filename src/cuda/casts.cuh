@@ -64,7 +64,7 @@ __device__ __forceinline__ auto to_e2m1(const Floats<Element>& floats, float fac
 }
 
 template <class Format>
-inline constexpr Nan kNanIn = std::is_same_v<Format, Nvfp4> ? Nan::kSpreads : Nan::kIgnored;
+inline constexpr Nan kNanIn = FourBit<Format> ? Nan::kSpreads : Nan::kIgnored;
 
 /// `floats(i)` is this lane's vector i, and `amax[i]` its largest magnitude. `to` is a slot, so it is aligned and
 /// padded.
@@ -99,7 +99,7 @@ __device__ __forceinline__ void store_cast(const Format& format, std::byte* to, 
 #pragma unroll
     for (int i = base; i < base + kTurns; ++i) {
       const float factor = __shfl_sync(kAllLanes, scale.factor, i - base, kGroupLanes);
-      if constexpr (Format::kPerByte == 2) {
+      if constexpr (FourBit<Format>) {
         auto packed = to_e2m1(floats(i), factor);
         if (i * kPerStep < left) *reinterpret_cast<decltype(packed)*>(to + first / 2 + i * kPerStep / 2) = packed;
       } else {

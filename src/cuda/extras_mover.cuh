@@ -26,7 +26,8 @@ class ExtrasMover : public Mover<float, kAligned, kDecode> {
       });
     };
     if (call.quantize == Quantize::kFp8) return cast_to(Fp8{call.scale_format});
-    call.quantize == Quantize::kNvfp4 ? cast_to(Nvfp4(call.scale_format, call.global_scale())) : cast_to(Mxfp8{});
+    if (call.quantize == Quantize::kMxfp8) return cast_to(Mxfp8{});
+    call.scale_format == ScaleFormat::kUe8m0 ? cast_to(Nvfp4Ue8m0{}) : cast_to(Nvfp4(call.global_scale()));
   }
 
   /// In an FP8 combine a rank sums its rows into a slot, a relay slots into a slot, and a home biases and slots.

@@ -1,8 +1,6 @@
 // Casts to the formats of core/formats.hpp.
 #pragma once
 
-#include <type_traits>
-
 #include "cpu/simd/blocks.hpp"
 
 namespace expertway::cpu::EXPERTWAY_INSTRUCTION_SET {
@@ -52,7 +50,7 @@ template <class Type, class Format>
 Ints fold_pair(const Pair& values) {
   std::array sizes{magnitude_bits(values[0]), magnitude_bits(values[1])};
   if constexpr (kPairElements > Format::kGroup) sizes = Type::even_and_odd(sizes[0], sizes[1]);
-  if constexpr (std::is_same_v<Format, Nvfp4>) return larger(sizes[0], sizes[1]);
+  if constexpr (FourBit<Format>) return larger(sizes[0], sizes[1]);
   return bits_as<Ints>(larger(larger(Floats{}, bits_as<Floats>(sizes[0])), bits_as<Floats>(sizes[1])));
 }
 
@@ -72,7 +70,7 @@ auto encode(Mxfp8 /*format*/, const Pair& values, const Pair& factors) {
 }
 
 template <class Type>
-Bytes encode(Nvfp4 /*format*/, const Pair& values, const Pair& factors) {
+Bytes encode(FourBit auto /*format*/, const Pair& values, const Pair& factors) {
   const auto code = [&](size_t i) {
     const Ints size = e2m1_magnitude<Ints>(bits_as<Floats>(magnitude_bits(values[i])) * factors[i]);
     return factors[i] > 0 ? size | ((bits_as<Ints>(values[i]) >> 28) & 8) : Ints{};

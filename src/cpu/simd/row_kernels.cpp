@@ -78,7 +78,8 @@ void store_block(std::byte* to, const Sums<kPairs>& sums, size_t first, size_t c
 [[gnu::flatten]] void cast(std::byte* to, std::byte* scales, const std::byte* from, DType dtype, size_t elements,
                            const Cast& how) {
   if (how.quantize == Quantize::kNvfp4) {
-    return cast_blocks(Nvfp4(how.scale_format, how.global_scale), to, scales, from, dtype, elements);
+    if (how.scale_format == ScaleFormat::kUe8m0) return cast_blocks(Nvfp4Ue8m0{}, to, scales, from, dtype, elements);
+    return cast_blocks(Nvfp4(how.global_scale), to, scales, from, dtype, elements);
   }
   if (how.quantize == Quantize::kMxfp8) return cast_blocks(Mxfp8{}, to, scales, from, dtype, elements);
   const Fp8 format{how.scale_format};
