@@ -59,7 +59,7 @@ def _draw_panel(axes: "Axes", panel: Panel) -> None:
     axes.minorticks_off()
     axes.grid(color="0.9")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize=9)
+    axes.legend(fontsize=9)  # Without its frame, its markers pass for measurements.
 
 
 def draw(title: str, panels: Sequence[Panel], notes: Sequence[str]) -> "Figure":

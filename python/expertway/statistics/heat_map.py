@@ -35,7 +35,9 @@ def draw(report: "Report") -> Figure:
     panels = len(waits) + 1
     figure = Figure((max(panels * _PANEL_INCHES, 10), 6 + 0.2 * len(findings)), dpi=130, layout="constrained")
     figure.suptitle("\n".join(findings))
-    grid = figure.add_gridspec(2, panels, height_ratios=(2.2, 1))
+    key = "Grey pairs do not wait for each other directly." + " Lines separate nodes." * (max(report.nodes) > 0)
+    figure.supxlabel(key, x=0.01, ha="left", fontsize=9, color="0.3")
+    grid = figure.add_gridspec(2, panels, height_ratios=(2.2, 1), wspace=0.08)
 
     # One scale, on which noise stays pale.
     top = max(2 * report.threshold, *(np.nan_to_num(shares).max() for shares in waits.values()))
