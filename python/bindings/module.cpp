@@ -15,6 +15,7 @@
 #include "group.hpp"
 #include "logging.hpp"
 #include "options.hpp"
+#include "queries.hpp"
 #include "torch.hpp"
 #include "transfers.hpp"
 
@@ -296,6 +297,7 @@ NB_MODULE(_native, module) {
   py::bind_pending<expertway::Tensor>(module, "PendingTensor");
   py::bind_exchange(module);
   py::bind_transfers(module);
+  py::bind_queries(module);
   module.attr("DEFAULT_WINDOW_BYTES") = expertway::kDefaultWindowBytes;
   module.attr("SIGNAL_STEP") = expertway::kSignalStep;
   module.def("built_with_cuda", expertway::built_with_cuda);

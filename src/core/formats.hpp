@@ -57,17 +57,23 @@ struct BlockFormat {
   EXPERTWAY_SHARED static void store(Scale<float, int32_t> scale, std::byte* scales, int group) {
     scales[group] = static_cast<std::byte>(scale.code);
   }
+
+  /// Rounded up, so no finite value saturates.
+  template <class Bits, class Real>
+  EXPERTWAY_SHARED static Scale<Real, Bits> ue8m0_above(Real wanted) {
+    const Bits exponent = larger(exponent_above<Bits>(wanted), Bits{} + 1);
+    return {power_of_two<Real>(2 * kFloatBias - exponent), exponent};
+  }
 };
 
-/// E4M3 values as in `Fp8`, and UE8M0 scales. Those are rounded up, so no finite value saturates.
+/// E4M3 values as in `Fp8`, and UE8M0 scales.
 struct Mxfp8 : BlockFormat {
   static constexpr int kGroup = 32;
   static constexpr int kPerByte = 1;
 
   template <class Bits = int32_t, class Real>
   EXPERTWAY_SHARED static Scale<Real, Bits> scale_of(Real amax) {
-    const Bits exponent = larger(exponent_above<Bits>(amax * (1.0F / kFp8Max)), Bits{} + 1);
-    return {power_of_two<Real>(2 * kFloatBias - exponent), exponent};
+    return ue8m0_above<Bits>(amax * (1.0F / kFp8Max));
   }
 };
 
@@ -98,6 +104,25 @@ struct Nvfp4 : BlockFormat {
 
   float global;
 };
+
+/// As `Nvfp4`, with UE8M0 scales, whose range needs no global scale. As a flag in `Nvfp4`, it makes a kernel spill.
+struct Nvfp4Ue8m0 : BlockFormat {
+  static constexpr int kGroup = Nvfp4::kGroup;
+  static constexpr int kPerByte = Nvfp4::kPerByte;
+
+  template <class Bits = int32_t, class Real>
+  EXPERTWAY_SHARED static Scale<Real, Bits> scale_of(Real amax) {
+    constexpr int32_t kNan = 0xFF;
+    // Rounding up a NaN's bits would overflow.
+    const auto scale = ue8m0_above<Bits>(smaller(Real{} + FLT_MAX, amax * (1.0F / 6)));
+    const auto is_number = amax >= 0;
+    return {is_number ? scale.factor : Real{}, is_number ? scale.code : Bits{} + kNan};
+  }
+};
+
+/// The formats with E2M1 values.
+template <class Format>
+concept FourBit = Format::kPerByte == 2;
 
 inline constexpr std::array<std::string_view, 4> kQuantizeNames{"none", "fp8", "mxfp8", "nvfp4"};
 
