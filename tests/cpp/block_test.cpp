@@ -8,6 +8,7 @@
 #include "support/cluster.hpp"
 #include "support/ranks.hpp"
 #include "support/round_trip.hpp"
+#include "support/transfers.hpp"
 
 namespace expertway::test {
 namespace {
@@ -52,6 +53,15 @@ class Block : public testing::TestWithParam<Cluster> {
 };
 
 TEST_P(Block, RoundTripsMatchTheReference) { run_scenarios(GetParam()); }
+
+TEST_P(Block, TransfersMatchTheReference) {
+  if (GetParam().mode == Mode::kDirect) GTEST_SKIP() << "transfers have no choice of mode";
+  for (const Shape shape : {Shape::kSmall, Shape::kGpu}) {
+    if (shape == Shape::kGpu && kThreadSanitizer) continue;
+    use(shape);
+    run_cluster(GetParam(), [](const Group& group) { run_transfers(group); });
+  }
+}
 
 TEST_P(Block, RoundTripsMatchTheReferenceWithAsManyThreadsAsAGpu) {
   if (kThreadSanitizer) GTEST_SKIP() << "ThreadSanitizer takes too long over thousands of threads";

@@ -7,6 +7,7 @@
 #include "expertway/exchange.hpp"
 #include "memory/cuda_driver.hpp"
 #include "support/round_trip.hpp"
+#include "support/transfers.hpp"
 #include "support/window_checks.hpp"
 
 namespace expertway::test {
@@ -47,6 +48,7 @@ Memory use_gpu(int rank) {
 void run_every_scenario(const Group& group) {
   const Memory memory = use_gpu(group.rank);
   for (const Scenario& scenario : scenarios()) run_round_trips(group, scenario, memory);
+  run_transfers(group, memory);
 }
 
 class Gpu : public testing::Test {

@@ -39,8 +39,8 @@ def gather(rank, sms):
 
 
 @pytest.mark.parametrize(("ranks", "sms"), [(1, 1), (3, 1), (4, 3)])
-def test_all_gather_gives_every_slice(pool, ranks, sms):
-    pool.run(ranks, gather, sms)
+def test_all_gather_gives_every_slice(transfer_pool, ranks, sms):
+    transfer_pool.run(ranks, gather, sms)
 
 
 def reduce(rank, dtype):
@@ -70,8 +70,8 @@ def reduce(rank, dtype):
 
 
 @pytest.mark.parametrize(("ranks", "dtype"), [(2, torch.float16), (3, torch.bfloat16), (4, torch.float32)], ids=str)
-def test_sums_are_right_and_equal_on_all_ranks(pool, ranks, dtype):
-    first, *others = pool.run(ranks, reduce, dtype)
+def test_sums_are_right_and_equal_on_all_ranks(transfer_pool, ranks, dtype):
+    first, *others = transfer_pool.run(ranks, reduce, dtype)
     assert all(other == first for other in others)
 
 
@@ -83,8 +83,8 @@ def sum_with(rank, sms):
         return tensor.cpu().numpy().tobytes()
 
 
-def test_sums_do_not_depend_on_the_budget(pool):
-    assert pool.run(4, sum_with, 1) == pool.run(4, sum_with, 3)
+def test_sums_do_not_depend_on_the_budget(transfer_pool):
+    assert transfer_pool.run(4, sum_with, 1) == transfer_pool.run(4, sum_with, 3)
 
 
 def use_a_plan(rank):
@@ -157,5 +157,5 @@ def disagree(rank):
             dist.barrier(rank.group)
 
 
-def test_ranks_that_disagree_all_fail(pool):
-    pool.run(3, disagree)
+def test_ranks_that_disagree_all_fail(transfer_pool):
+    transfer_pool.run(3, disagree)

@@ -49,8 +49,8 @@ def pass_at_random(rank, in_flight):
 
 
 @pytest.mark.parametrize(("ranks", "in_flight"), [(2, 1), (4, 3)])
-def test_tensors_arrive_whole_and_in_order(pool, ranks, in_flight):
-    assert min(pool.run(ranks, pass_at_random, in_flight)) > 10
+def test_tensors_arrive_whole_and_in_order(transfer_pool, ranks, in_flight):
+    assert min(transfer_pool.run(ranks, pass_at_random, in_flight)) > 10
 
 
 def pass_along_a_chain(rank):
@@ -69,8 +69,8 @@ def pass_along_a_chain(rank):
         dist.barrier(rank.group)
 
 
-def test_a_chain_links_only_neighbours_and_takes_any_tensor(pool):
-    pool.run(4, pass_along_a_chain)
+def test_a_chain_links_only_neighbours_and_takes_any_tensor(transfer_pool):
+    transfer_pool.run(4, pass_along_a_chain)
 
 
 def overfill(rank):
@@ -86,8 +86,8 @@ def overfill(rank):
         dist.barrier(rank.group)
 
 
-def test_a_send_waits_only_past_the_limit_and_then_has_a_deadline(pool):
-    pool.run(2, overfill)
+def test_a_send_waits_only_past_the_limit_and_then_has_a_deadline(transfer_pool):
+    transfer_pool.run(2, overfill)
 
 
 def send_and_leave(rank):
@@ -100,8 +100,8 @@ def send_and_leave(rank):
         return pipeline.synchronize()
 
 
-def test_a_sender_may_close_before_its_tensor_is_received(pool):
-    pool.run(2, send_and_leave)
+def test_a_sender_may_close_before_its_tensor_is_received(transfer_pool):
+    transfer_pool.run(2, send_and_leave)
 
 
 def expect_another_length(rank):
@@ -115,8 +115,8 @@ def expect_another_length(rank):
         dist.barrier(rank.group)
 
 
-def test_a_receive_of_another_length_is_an_error(pool):
-    pool.run(2, expect_another_length)
+def test_a_receive_of_another_length_is_an_error(transfer_pool):
+    transfer_pool.run(2, expect_another_length)
 
 
 def refuse(rank):

@@ -49,8 +49,8 @@ def copy_and_add(rank, experts, dtype, within_node):
     [(4, 6, torch.float32, False), (3, 2, torch.bfloat16, False), (4, 4, torch.float16, True)],
     ids=str,
 )
-def test_weights_are_copied_and_gradients_added_in_order(pool, ranks, experts, dtype, within_node):
-    pool.run(ranks, copy_and_add, experts, dtype, within_node)
+def test_weights_are_copied_and_gradients_added_in_order(transfer_pool, ranks, experts, dtype, within_node):
+    transfer_pool.run(ranks, copy_and_add, experts, dtype, within_node)
 
 
 def spoil_the_mapping(rank, expert, error, message):
@@ -71,8 +71,8 @@ def spoil_the_mapping(rank, expert, error, message):
     [(3, expertway.BadIdError, r"mapping\[1, 0\] is 3; with 3 experts"), (0, expertway.MismatchError, "the mapping")],
     ids=["out of range", "differs"],
 )
-def test_a_bad_mapping_fails_every_rank(pool, expert, error, message):
-    pool.run(3, spoil_the_mapping, expert, error, message)
+def test_a_bad_mapping_fails_every_rank(transfer_pool, expert, error, message):
+    transfer_pool.run(3, spoil_the_mapping, expert, error, message)
 
 
 def refuse(rank):

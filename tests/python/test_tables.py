@@ -49,8 +49,8 @@ def look_up(rank, hidden, dtype, scales, on_host):
     ],
     ids=str,
 )
-def test_look_ups_give_the_indexed_rows(pool, ranks, hidden, dtype, scales, on_host):
-    pool.run(ranks, look_up, hidden, dtype, scales, on_host)
+def test_look_ups_give_the_indexed_rows(transfer_pool, ranks, hidden, dtype, scales, on_host):
+    transfer_pool.run(ranks, look_up, hidden, dtype, scales, on_host)
 
 
 def look_up_alone(rank):
@@ -78,8 +78,8 @@ def look_too_far(rank, index):
 
 
 @pytest.mark.parametrize("index", [-1, 30, 1 << 40])
-def test_an_index_out_of_range_is_an_error(pool, index):
-    pool.run(3, look_too_far, index)
+def test_an_index_out_of_range_is_an_error(transfer_pool, index):
+    transfer_pool.run(3, look_too_far, index)
 
 
 def refuse(rank):

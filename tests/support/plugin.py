@@ -1,7 +1,7 @@
 """The fixtures that give pools of ranks. A conftest.py takes them with a star import.
 
 `pool` is each device in each cluster, and `gpu_pool` the GPU in each. `node_pool` is each device within one node, and
-`cpu_pool` the CPU there.
+`cpu_pool` the CPU there. `transfer_pool` is `pool` without the cluster that differs only in an exchange's mode.
 """
 
 import pytest
@@ -11,7 +11,7 @@ import expertway
 from support.cluster import ONE_NODE, Cluster
 from support.pool import Pool, Processes
 
-__all__ = ["cpu_pool", "gpu_pool", "node_pool", "pool", "pytest_configure"]
+__all__ = ["cpu_pool", "gpu_pool", "node_pool", "pool", "pytest_configure", "transfer_pool"]
 
 # With 2, 3, 4 and 8 ranks, two nodes are 2x1, unequal, 2x2 and 2x4.
 CLUSTERS = {
@@ -55,6 +55,11 @@ def _pool_for(device_type, cluster):
 
 @pytest.fixture(scope="session", params=_params(["cpu", "cuda"]))
 def pool(request):
+    return _pool_for(*request.param)
+
+
+@pytest.fixture(scope="session", params=_params(["cpu", "cuda"], ["", "-relay-tcp", "-relay-reordered"]))
+def transfer_pool(request):
     return _pool_for(*request.param)
 
 
