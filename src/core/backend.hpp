@@ -55,8 +55,8 @@ class Backend {
   virtual Capabilities capabilities(const Group& group) = 0;
   /// Before any launch that crosses nodes. Returns what the proxy needs in order to reach a GPU's window, or null.
   virtual std::shared_ptr<net::Gpu> prepare_crossing() = 0;
-  /// Before any launch of a transfer.
-  virtual void prepare_transfers(bool crossing) = 0;
+  /// Before any launch of that task, or of a meeting.
+  virtual void prepare_transfers(Task task, bool crossing) = 0;
   [[nodiscard]] virtual const Windows& windows() const = 0;
   [[nodiscard]] virtual Report* report() const = 0;
 

@@ -41,7 +41,7 @@ class HostBackend final : public Backend {
   }
 
   std::shared_ptr<net::Gpu> prepare_crossing() override { return nullptr; }
-  void prepare_transfers(bool /*crossing*/) override {}
+  void prepare_transfers(Task /*task*/, bool /*crossing*/) override {}
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
   [[nodiscard]] Report* report() const override { return report_.get(); }

@@ -9,7 +9,8 @@
 
 namespace expertway {
 
-template <class Team>
+/// Masking is most of the code, so a kernel that never carries on leaves it out.
+template <class Team, bool kMayCarryOn = true>
 class Links {
  public:
   EXPERTWAY_SHARED Links(Team& team, Channel<Team>& channel, const Call& call)
@@ -17,13 +18,11 @@ class Links {
 
   /// Whether this channel has given up on the peer. Other channels may do so at any time, so each keeps its own
   /// list: a change to it is used only by the thread that made it, or after a `sync`.
-  [[nodiscard]] EXPERTWAY_SHARED bool gone(int peer) const {
-    return team_.crossing().carries_on() && gone_list()[peer];
-  }
+  [[nodiscard]] EXPERTWAY_SHARED bool gone(int peer) const { return carries_on() && gone_list()[peer]; }
 
   /// By the whole team, at the start of a launch. A `sync` must follow.
   EXPERTWAY_SHARED void list_masked() const {
-    if (!team_.crossing().carries_on()) return;
+    if (!carries_on()) return;
     each(team_, call_.ranks.value, [&](int peer) { gone_list()[peer] = masked(peer); });
   }
 
@@ -53,7 +52,7 @@ class Links {
   /// Returns whether the counter reached `value`. If not, the channel has failed or the peer is gone.
   /// The time that it took is added to `meter`, if there is one.
   EXPERTWAY_SHARED bool await(int peer, int index, uint64_t value, Phase phase, uint64_t* meter = nullptr) {
-    if (team_.crossing().carries_on()) pulse(team_.now_ns());
+    if (carries_on()) pulse(team_.now_ns());
     if (gone(peer)) return false;
     const uint64_t* word = counter(peer, index);
     bool reached = false;
@@ -62,7 +61,7 @@ class Links {
     const bool ok = channel_.wait(phase, peer, [&] {
       // Makes the bytes of the writes that raised it readable. Partner: `signal`, or the proxy's increment.
       reached = stopwatch.poll(team_, load_acquire(word) >= value);
-      return reached || (team_.crossing().carries_on() && ++vigil.spins % kSpinsPerLook == 0 && gives_up(peer, vigil));
+      return reached || (carries_on() && ++vigil.spins % kSpinsPerLook == 0 && gives_up(peer, vigil));
     });
     stopwatch.stop();
     if (ok && !reached) {
@@ -89,6 +88,7 @@ class Links {
     uint64_t pulses = 0;
   };
 
+  [[nodiscard]] EXPERTWAY_SHARED bool carries_on() const { return kMayCarryOn && team_.crossing().carries_on(); }
   [[nodiscard]] EXPERTWAY_SHARED Desk& desk() const { return *team_.crossing().desk; }
   [[nodiscard]] EXPERTWAY_SHARED const Directory& directory() const { return team_.directory(); }
   [[nodiscard]] EXPERTWAY_SHARED bool mapped(int peer) const { return directory().regions[peer] != nullptr; }

@@ -136,9 +136,10 @@ class CudaBackend final : public Backend {
     return cuda::make_proxy_access(device_);
   }
 
-  void prepare_transfers(bool crossing) override {
+  void prepare_transfers(Task task, bool crossing) override {
     const OnDevice scope(device_);
-    prepare_variants(crossing ? cuda::crossing_transfer_kernel : cuda::transfer_kernel);
+    prepare(cuda::transfer_kernel(Task::kMeet, {}, crossing));
+    prepare_variants([&](KernelVariant variant) { return cuda::transfer_kernel(task, variant, crossing); });
   }
 
   [[nodiscard]] const Windows& windows() const override { return windows_; }
@@ -186,7 +187,8 @@ class CudaBackend final : public Backend {
     launch_in_order({cuda::map_kernel(), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
   }
   void launch(const TransferCall& call, Stream stream) override {
-    launch_in_order({cuda::transfer_kernel(call.variant()), cuda::kBlockThreads, call.scratch_bytes}, call, stream);
+    launch_in_order({cuda::transfer_kernel(call.task, call.variant(), false), cuda::kBlockThreads, call.scratch_bytes},
+                    call, stream);
   }
   void launch(const Crossed<Call>& call, Stream stream) override {
     cross(cuda::crossing_barrier_kernel(), call, stream);
@@ -198,7 +200,7 @@ class CudaBackend final : public Backend {
     cross(cuda::crossing_combine_kernel(call.variant()), call, stream);
   }
   void launch(const Crossed<TransferCall>& call, Stream stream) override {
-    cross(cuda::crossing_transfer_kernel(call.variant()), call, stream);
+    cross(cuda::transfer_kernel(call.task, call.variant(), true), call, stream);
   }
 
   void copy(std::byte* to, const std::byte* from, size_t bytes, Stream stream) override {
@@ -257,11 +259,13 @@ class CudaBackend final : public Backend {
                       "load a kernel");
   }
 
-  void prepare_variants(const void* (*kernel)(KernelVariant)) const {
+  template <class KernelOf>
+  void prepare_variants(KernelOf kernel_of) const {
     for (KernelVariant variant : cuda::kVariants) {
-      prepare(kernel(variant));
+      const void* untimed = kernel_of(variant);
+      prepare(untimed);
       variant.times_waits = true;
-      prepare(kernel(variant));
+      if (kernel_of(variant) != untimed) prepare(kernel_of(variant));
     }
   }
 

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/calls.hpp"
+#include "transfer/call.hpp"
 
 namespace expertway::cuda {
 
@@ -50,7 +51,6 @@ const void* map_kernel();
 const void* crossing_dispatch_kernel(KernelVariant variant);
 const void* crossing_combine_kernel(KernelVariant variant);
 const void* crossing_barrier_kernel();
-const void* transfer_kernel(KernelVariant variant);
-const void* crossing_transfer_kernel(KernelVariant variant);
+const void* transfer_kernel(Task task, KernelVariant variant, bool crossing);
 
 }  // namespace expertway::cuda

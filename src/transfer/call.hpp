@@ -110,12 +110,15 @@ struct ReplicaMap {
   Scratch<int32_t> experts;  // A copy of the mapping, then its digest.
 };
 
+/// Each has GPU kernels of its own: together they would not fit the registers.
+enum class Task : uint8_t { kMeet, kPassOn, kLookUp, kCollective, kReplicas };
+
 struct TransferCall : Call {
   static constexpr int kMostItems = 32;
 
   MeshLayout mesh;
   Purpose purpose{};
-  bool only_meets = false;
+  Task task = Task::kMeet;
   DType dtype = DType::kFloat32;  // Of sums.
   float scale = 1;
   bool aligned = true;

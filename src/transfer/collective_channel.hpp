@@ -69,6 +69,7 @@ class CollectiveChannel : Carrier<Team> {
   }
 
   EXPERTWAY_SHARED bool send_sums(Step step) {
+    EXPERTWAY_NO_UNROLL
     for (int link = 0; link < pipes.links(kHomeward); ++link) {
       const int guest = pipes.linked(kHomeward, link);
       const Span span = piece(step, guest);
@@ -84,12 +85,14 @@ class CollectiveChannel : Carrier<Team> {
     const Span span = piece(step, call.rank);
     const int sites = pipes.links(kOutward);
     list_node_terms(span);
+    EXPERTWAY_NO_UNROLL
     for (int site = 0; site < sites; ++site) {
       const std::byte* slot = pipes.await(pipes.linked(kOutward, site));
       if (slot == nullptr) return false;
       if (team.thread() == 0) this->term(pipes.node_ranks() + site) = {slot, 1, 0};
     }
     bool ok = this->sum(own_storage() + span.first, span.bytes, pipes.node_ranks() + sites);
+    EXPERTWAY_NO_UNROLL
     for (int site = 0; site < sites && ok; ++site) ok = pipes.release(pipes.linked(kOutward, site));
     return ok;
   }
@@ -113,6 +116,7 @@ class CollectiveChannel : Carrier<Team> {
     const auto send = [&](Step step) {
       const Span span = piece(step, call.rank);
       bool ok = true;
+      EXPERTWAY_NO_UNROLL
       for (int site = 0; site < pipes.links(kOutward) && ok; ++site) {
         ok = this->send_copy(pipes.linked(kOutward, site), own_storage() + span.first, span.bytes);
       }
@@ -120,6 +124,7 @@ class CollectiveChannel : Carrier<Team> {
     };
     const auto take = [&](Step step) {
       bool ok = true;
+      EXPERTWAY_NO_UNROLL
       for (int link = 0; link < pipes.links(kHomeward) && ok; ++link) {
         const Span span = piece(step, pipes.linked(kHomeward, link));
         ok = this->receive_copy(pipes.linked(kHomeward, link), own_storage() + span.first, span.bytes);

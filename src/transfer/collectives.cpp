@@ -29,7 +29,7 @@ void gather_by_copy_engines(const Mesh& mesh, const Items& items, Crossed<Transf
   const auto slice = [&](int holder, const Item& item, int rank) {
     return mesh.storages().base + holder * mesh.storages().stride + item.stored.first + rank * item.shard_bytes;
   };
-  call.only_meets = true;
+  call.task = Task::kMeet;
   call.geometry.channels = Divisor::of(1);
   for (const Item& item : items.all()) {
     if (item.own != nullptr) backend.copy(slice(call.rank, item, call.rank), item.own, item.shard_bytes, stream);
@@ -67,7 +67,8 @@ void reduce(const Mesh& mesh, CallKind kind, std::span<const Tensor> tensors, fl
 }  // namespace
 
 Collectives::Collectives(const Group& group, const PeerConfig& config, int64_t storage_bytes)
-    : Peers(std::make_shared<Mesh>(group, config, [&] { return MeshNeeds{.storage_bytes = storage_bytes}; })) {}
+    : Peers(std::make_shared<Mesh>(
+          group, config, [&] { return MeshNeeds{.task = Task::kCollective, .storage_bytes = storage_bytes}; })) {}
 
 Tensor Collectives::storage() const { return mesh().storage(); }
 void Collectives::barrier(Stream stream) { mesh().barrier(stream); }

@@ -35,6 +35,7 @@ class LookUpChannel : Carrier<Team> {
       }
       write_rows(own);
       write_scales(own);
+      EXPERTWAY_NO_UNROLL
       for (int site = 0; site < sites; ++site) pipes.release(pipes.linked(kOutward, site));
       if (!channel.sync()) return;
     }
@@ -74,6 +75,7 @@ class LookUpChannel : Carrier<Team> {
   }
 
   EXPERTWAY_SHARED bool ask(int sites, Range own, int total) {
+    EXPERTWAY_NO_UNROLL
     for (int site = 0; site < sites; ++site) {
       const int relay = pipes.linked(kOutward, site);
       auto* indices = reinterpret_cast<int64_t*>(pipes.reserve(relay));
@@ -86,6 +88,7 @@ class LookUpChannel : Carrier<Team> {
 
   EXPERTWAY_SHARED bool answer_guests(int done, bool& more) {
     int32_t* totals = team.scratch(table().totals);
+    EXPERTWAY_NO_UNROLL
     for (int link = 0; link < pipes.links(kHomeward); ++link) {
       if (done > 0 && done >= totals[link]) continue;
       const int guest = pipes.linked(kHomeward, link);
@@ -120,6 +123,7 @@ class LookUpChannel : Carrier<Team> {
 
   EXPERTWAY_SHARED bool collect([[maybe_unused]] int sites, [[maybe_unused]] Range own) {
     if constexpr (Team::kCrosses) {
+      EXPERTWAY_NO_UNROLL
       for (int site = 0; site < sites; ++site) {
         const std::byte* reply = pipes.await(pipes.linked(kOutward, site));
         if (reply == nullptr) return false;

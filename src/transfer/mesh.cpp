@@ -72,6 +72,8 @@ Mesh::Mesh(const Group& group, const PeerConfig& config, const std::function<Mes
     require(needs.storage_bytes >= 0 && needs.storage_bytes <= kMaxStorageBytes,
             "the storage has {} bytes; expected 0 to {}", needs.storage_bytes, kMaxStorageBytes);
   });
+  require_agreement(
+      group, {{"what to create (1 is a pipeline, 2 tables, 3 collectives, 4 replicas)", static_cast<int>(needs.task)}});
   needs.settings.push_back({"the bytes of storage", needs.storage_bytes});
   require_agreement(group, needs.settings);
   const Wiring wiring(group, find_nodes(group, config.device), needs);
@@ -97,6 +99,7 @@ Mesh::Mesh(const Group& group, const PeerConfig& config, const std::function<Mes
   own.statistics = false;
   engine_ = std::make_unique<Engine>(group, own);
 
+  task_ = needs.task;
   layout_.depth = depth;
   layout_.channels = crosses() ? std::min(engine_->sms(), most) : engine_->sms();
   if (needs.pairs) layout_.channels = channels_for(message_bytes);
@@ -121,7 +124,7 @@ void Mesh::allocate(const Group& group, const MeshNeeds& needs, int rings) {
 
   Backend& backend = engine_->backend();
   const std::vector<int>& nodes = engine_->nodes();
-  together(group, [&] { backend.prepare_transfers(crosses()); });
+  together(group, [&] { backend.prepare_transfers(task_, crosses()); });
   shared_ = backend.share(group, nodes, layout_.storage + (needs.storage_on_host ? 0 : needs.storage_bytes));
   layout_.shared = shared_.base;
   layout_.stride = static_cast<int64_t>(shared_.stride);
@@ -149,6 +152,7 @@ Crossed<TransferCall> Mesh::prepare(CallKind kind, int64_t bytes) const {
   engine_->prepare(call, kind, 0);
   call.steps = kSend | kReceive;
   call.geometry.channels = Divisor::of(channels_for(bytes));
+  call.task = task_;
   call.mesh = layout_;
   call.purpose = {kind, 0, bytes};
   call.outputs = bytes > kLargeOutputBytes ? Copy::kToLargeOutput : Copy::kToOutput;
@@ -168,7 +172,7 @@ void Mesh::barrier(Stream stream) const {
   const TraceRange range("barrier");
   const auto lock = engine_->lock();
   Crossed<TransferCall> call = prepare(CallKind::kMeeting, 0);
-  call.only_meets = true;
+  call.task = Task::kMeet;
   launch(call, stream);
 }
 

@@ -17,6 +17,7 @@
 namespace expertway {
 
 struct MeshNeeds {
+  Task task = Task::kMeet;
   std::vector<Setting> settings{};  // That ranks must agree on.
   Mode mode = Mode::kRelay;
   int64_t storage_bytes = 0;
@@ -63,6 +64,7 @@ class Mesh {
   Windows shared_;
   Windows storages_;
   std::unique_ptr<Engine> engine_;
+  Task task_ = Task::kMeet;
   MeshLayout layout_;
   RankSet peers_;
   int seat_ = 0;

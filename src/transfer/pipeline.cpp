@@ -29,7 +29,8 @@ MeshNeeds needs_of(const Group& group, const PipelineConfig& config) {
       if (peer != group.rank) peers.insert(peer);
     }
   }
-  return {.settings = {{"max_bytes", config.max_bytes}, {"in_flight", config.in_flight}},
+  return {.task = Task::kPassOn,
+          .settings = {{"max_bytes", config.max_bytes}, {"in_flight", config.in_flight}},
           .mode = Mode::kDirect,
           .pairs = {{peers, config.in_flight, config.max_bytes}}};
 }

@@ -77,9 +77,11 @@ class Pipes {
     if constexpr (Team::kCrosses) {
       const Topology& topology = team_.topology();
       const int partners = team_.channel() == 0 ? topology.partner_count : 0;
+      EXPERTWAY_NO_UNROLL
       for (int index = 0; index < partners; ++index) {
         if (reserve(topology.partners[index]) == nullptr || !send(topology.partners[index], 0)) return false;
       }
+      EXPERTWAY_NO_UNROLL
       for (int index = 0; index < partners; ++index) {
         if (await(topology.partners[index]) == nullptr || !release(topology.partners[index])) return false;
       }
@@ -190,14 +192,14 @@ class Pipes {
   }
 
   EXPERTWAY_SHARED void post([[maybe_unused]] const net::Write& write) {
-    if constexpr (Team::kCrosses) Links(team_, channel_, call_).post(write);
+    if constexpr (Team::kCrosses) Links<Team, false>(team_, channel_, call_).post(write);
   }
 
   /// For `word` or, if the peer is remote, for the network's counter of `slot`.
   EXPERTWAY_SHARED bool reach(int peer, Phase phase, const uint64_t* word, [[maybe_unused]] uint64_t slot,
                               uint64_t value) {
     if constexpr (Team::kCrosses) {
-      if (remote(peer)) return Links(team_, channel_, call_).await(peer, counter(slot), value, phase);
+      if (remote(peer)) return Links<Team, false>(team_, channel_, call_).await(peer, counter(slot), value, phase);
     }
     // Takes over a slot, full or free. Partners: `send` and `release`.
     return channel_.wait(phase, peer, [&] { return load_acquire(word) >= value; });

@@ -11,8 +11,9 @@ namespace {
 std::shared_ptr<Mesh> make_mesh(const Group& group, const PeerConfig& config, const ReplicasConfig& replicas) {
   std::shared_ptr<Mesh> mesh;
   const auto create = [&](const Group& members) {
-    mesh = std::make_shared<Mesh>(
-        members, config, [&] { return MeshNeeds{.mode = Mode::kDirect, .storage_bytes = replicas.storage_bytes}; });
+    mesh = std::make_shared<Mesh>(members, config, [&] {
+      return MeshNeeds{.task = Task::kReplicas, .mode = Mode::kDirect, .storage_bytes = replicas.storage_bytes};
+    });
   };
   check_group(group);
   require_agreement(group, {{"within_node", replicas.within_node ? 1 : 0}});

@@ -1,6 +1,8 @@
 // A channel of any transfer.
 #pragma once
 
+#include <type_traits>
+
 #include "transfer/collective_channel.hpp"
 #include "transfer/look_up_channel.hpp"
 #include "transfer/replica_channel.hpp"
@@ -29,23 +31,32 @@ EXPERTWAY_SHARED void stop_after_failure(Team& team, Channel<Team>& channel, con
   });
 }
 
-template <class Team>
-EXPERTWAY_SHARED void run(Team& team, const TransferCall& call) {
+template <Task kTask, class Team>
+EXPERTWAY_SHARED void run_task(Team& team, const TransferCall& call) {
   Channel channel(team, call);
   stop_after_failure(team, channel, call);
-  const CallKind kind = call.purpose.kind;
-  if (call.only_meets) {
-    Pipes(team, channel, call).meet_all();
-  } else if (kind == CallKind::kPipelineSend) {
-    pass_on(Carrier(team, channel, call));
-  } else if (kind == CallKind::kLookUp) {
-    LookUpChannel<Team>(team, channel, call).run();
-  } else if (kind == CallKind::kCopyWeights || kind == CallKind::kAddGradients) {
-    ReplicaChannel<Team>(team, channel, call).run();
-  } else {
-    CollectiveChannel<Team>(team, channel, call).run();
-  }
+  if constexpr (kTask == Task::kMeet) Pipes(team, channel, call).meet_all();
+  if constexpr (kTask == Task::kPassOn) pass_on(Carrier(team, channel, call));
+  if constexpr (kTask == Task::kLookUp) LookUpChannel<Team>(team, channel, call).run();
+  if constexpr (kTask == Task::kCollective) CollectiveChannel<Team>(team, channel, call).run();
+  if constexpr (kTask == Task::kReplicas) ReplicaChannel<Team>(team, channel, call).run();
   channel.close();
+}
+
+/// Calls `work` with the task as a constant.
+template <class Work>
+auto with_task(Task task, Work work) {
+  if (task == Task::kPassOn) return work(std::integral_constant<Task, Task::kPassOn>{});
+  if (task == Task::kLookUp) return work(std::integral_constant<Task, Task::kLookUp>{});
+  if (task == Task::kCollective) return work(std::integral_constant<Task, Task::kCollective>{});
+  if (task == Task::kReplicas) return work(std::integral_constant<Task, Task::kReplicas>{});
+  return work(std::integral_constant<Task, Task::kMeet>{});
+}
+
+/// On the CPU.
+template <class Team>
+void run(Team& team, const TransferCall& call) {
+  with_task(call.task, [&](auto task) { run_task<decltype(task)::value>(team, call); });
 }
 
 }  // namespace expertway

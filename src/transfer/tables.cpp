@@ -31,7 +31,8 @@ MeshNeeds needs_of(const TablesConfig& config) {
     entries += count;
     digest = Purpose::mix(digest, count);
   }
-  return {.settings = {{"the bytes of a row", config.row_bytes},
+  return {.task = Task::kLookUp,
+          .settings = {{"the bytes of a row", config.row_bytes},
                        {"the scales of a row", config.scale_words},
                        {"the number of tables", std::ssize(config.entries)},
                        {"the entries of all tables", entries},

@@ -99,6 +99,8 @@ def refuse(rank):
             (lambda: tables.look_up(indices, 1), "table is 1; expected 0 to 0"),
             (lambda: tables.look_up(indices[0]), r"indices has shape \[1\]"),
             (lambda: tables.look_up(indices.float()), "indices has dtype float32"),
+            (lambda: tables.look_up(indices, out=indices), "out has dtype torch.int32"),
+            (lambda: tables.look_up(indices, out=indices.bfloat16()), "out has 2 bytes; expected 1 rows of 8"),
             (lambda: tables.fetch([indices, indices]), "indices has 2 items"),
             (lambda: tables.write(torch.zeros(2, 4)), r"rows\[0\] is torch.float32 \[2, 4\]; expected torch.bfloat16"),
         ]:

@@ -79,12 +79,14 @@ class Tables(Peers[_native.Tables]):
             target.copy_(source)
         self.barrier()
 
-    def look_up(self, indices: Tensor, table: int = 0, *, column_major_scales: bool = False) -> Rows:
-        """The rows of `indices`, int32 or int64 [tokens, columns], each token's side by side.
+    def look_up(
+        self, indices: Tensor, table: int = 0, *, out: Tensor | None = None, column_major_scales: bool = False
+    ) -> Rows:
+        """The rows of `indices`, int32 or int64 [tokens, columns], each token's side by side, in `out` if given.
 
         Within one node no other rank takes part. Across nodes all must call, each with any number of tokens.
         """
-        rows = self._allocate(indices, column_major_scales)
+        rows = self._allocate(indices, column_major_scales, out)
         self._native.look_up(table, indices, *rows)
         return rows
 
@@ -120,12 +122,14 @@ class Tables(Peers[_native.Tables]):
             torch.cuda.current_stream(self.device).wait_event(done)
         return rows
 
-    def _allocate(self, indices: Tensor, column_major_scales: bool) -> Rows:
+    def _allocate(self, indices: Tensor, column_major_scales: bool, out: Tensor | None = None) -> Rows:
         if not isinstance(indices, Tensor) or indices.dim() != 2:
             found = f"has shape {list(indices.shape)}" if isinstance(indices, Tensor) else f"is a {type(indices)}"
             raise InvalidArgumentError(f"indices {found}; expected a tensor of [tokens, columns]")
         tokens, columns = indices.shape
-        x = torch.empty((tokens, columns * self.hidden), dtype=self.dtype, device=self.device)
+        x = torch.empty((tokens, columns * self.hidden), dtype=self.dtype, device=self.device) if out is None else out
+        if isinstance(x, Tensor) and x.dtype != self.dtype:
+            raise InvalidArgumentError(f"out has dtype {x.dtype}; expected {self.dtype}")
         if not self.scales:
             return Rows(x, None)
         shape = (tokens, columns * self.scales)
