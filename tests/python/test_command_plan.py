@@ -1,7 +1,10 @@
 """`expertway plan`, and the command line itself."""
 
 import json
+import os
 import shlex
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -132,3 +135,13 @@ def test_without_arguments_it_says_what_was_built():
     code, output, _ = expertway_command()
     assert code == 0
     assert [line.split(":")[0] for line in output.splitlines()[1:]] == ["CPU path", "CUDA kernels", "Network transport"]
+
+
+def test_a_reader_that_leaves_early_is_no_error(tmp_path):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "expertway", "plan", "--output", tmp_path / "plan.json"]
+    with open(writing, "w") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert ended.returncode == 0, ended.stderr
+    assert json.loads((tmp_path / "plan.json").read_text())["results"]

@@ -1,7 +1,9 @@
 """How a subcommand ends: its exit code, and its report as text or JSON."""
 
 import json
+import os
 import shlex
+import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Iterable, Sequence
@@ -64,7 +66,11 @@ def named_ranks(ranks: Iterable[int]) -> str:
 
 def publish(args: Namespace, report: dict[str, Any], text: str) -> None:
     document = json.dumps({"command": shlex.join(["expertway", *args.argv]), **report}, indent=2)
-    print(document if args.json else printable(text), flush=True)
+    try:
+        print(document if args.json else printable(text), flush=True)
+    except BrokenPipeError:
+        # A reader such as `head` has seen enough. The flush at exit must not fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if args.output:
         try:
             args.output.write_text(document + "\n")
