@@ -75,3 +75,16 @@ def test_the_cpu_benchmark_checks_both_sides(nodes):
     arguments = ["--json", *SMALL, "--tokens=700", f"--nodes={nodes}"]
     row = json.loads(output_of(sys.executable, ROOT / "benchmarks/beside_gloo.py", *arguments))
     assert row["ratio"] == row["gloo_ms"] / row["expertway_ms"]
+
+
+def test_the_transfer_benchmark_checks_every_call():
+    lines = output_of(sys.executable, ROOT / "benchmarks/transfers.py", "--bytes=1000").splitlines()
+    assert [line.split()[0] for line in lines[1:]] == [
+        "send_and_receive",
+        "look_up",
+        "all_gather",
+        "reduce_scatter",
+        "all_reduce",
+        "copy_weights",
+        "add_gradients",
+    ]
