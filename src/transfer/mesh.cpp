@@ -82,7 +82,7 @@ Mesh::Mesh(const Group& group, const PeerConfig& config, const std::function<Mes
 
   // The channels are not known yet, so this allows for the most.
   const int most = most_crossing_channels(depth);
-  const int64_t ring_bytes = depth * (std::max(message_bytes, most * needs.least_slot_bytes) + most * 2 * kLineBytes);
+  const int64_t ring_bytes = depth * (std::max(message_bytes, most * needs.least_slot_bytes) + int64_t{2} * kLineBytes * most);
   const int64_t network_bytes = 2 * ring_bytes * wiring.most_rings(true);
   require(network_bytes <= kMostNetworkBytes,
           "{} links to other nodes, each for {} messages of {} bytes, need {} bytes on a rank; the limit is {}",

@@ -70,10 +70,13 @@ class ReplicaChannel : Carrier<Team> {
     return team.scratch(map().experts)[holder * map().slots + piece.slot];
   }
 
-  /// This rank's row of the expert in the holder's slot, or null if that is not one of its own.
-  [[nodiscard]] EXPERTWAY_SHARED std::byte* original(int holder, const Piece& piece) const {
+  /// Which of this rank's experts is in the holder's slot, or -1.
+  [[nodiscard]] EXPERTWAY_SHARED int local_expert(int holder, const Piece& piece) const {
     const int local = expert(holder, piece) - map().placement.first(call.rank);
-    if (local < 0 || local >= map().placement.count(call.rank)) return nullptr;
+    return local >= 0 && local < map().placement.count(call.rank) ? local : -1;
+  }
+
+  EXPERTWAY_SHARED static std::byte* original(int local, const Piece& piece) {
     return piece.item.own + local * piece.item.shard_bytes + piece.span.first;
   }
 
@@ -91,8 +94,9 @@ class ReplicaChannel : Carrier<Team> {
   EXPERTWAY_SHARED bool copy_out(const Piece& piece) {
     EXPERTWAY_NO_UNROLL
     for (int holder = 0; holder < call.ranks.value; ++holder) {
-      const std::byte* row = original(holder, piece);
-      if (row == nullptr) continue;
+      const int local = local_expert(holder, piece);
+      if (local < 0) continue;
+      const std::byte* row = original(local, piece);
       if (!pipes.remote(holder)) {
         this->copy(call.outputs, replica(holder, piece), row, piece.span.bytes);
       } else if (!this->send_copy(holder, row, piece.span.bytes)) {
@@ -108,8 +112,9 @@ class ReplicaChannel : Carrier<Team> {
     if (owner >= 0 && !this->send_copy(owner, replica(call.rank, piece), piece.span.bytes)) return false;
     EXPERTWAY_NO_UNROLL
     for (int holder = 0; holder < call.ranks.value; ++holder) {
-      std::byte* row = original(holder, piece);
-      if (row == nullptr) continue;
+      const int local = local_expert(holder, piece);
+      if (local < 0) continue;
+      std::byte* row = original(local, piece);
       const std::byte* gradient = pipes.remote(holder) ? pipes.await(holder) : replica(holder, piece);
       if (gradient == nullptr) return false;
       each(team, 2, [&](int index) { this->term(index) = {index == 0 ? row : gradient, 1, 0}; });

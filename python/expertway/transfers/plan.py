@@ -23,7 +23,9 @@ def end_of(like: Tensor, offset: int, alignment: int) -> int:
 
 def view_of(storage: Tensor, offset: int, like: Tensor) -> Tensor:
     # Not a view for autograd, or a write to one tensor would count as a write to all.
-    whole = storage.untyped_storage()
+    whole, offset = storage.untyped_storage(), offset + int(storage.storage_offset())
+    if offset % like.itemsize:
+        raise InvalidArgumentError(f"a tensor of {like.dtype} cannot begin at byte {offset} of a storage")
     return torch.empty(0, dtype=like.dtype, device=storage.device).set_(
         whole, offset // like.itemsize, like.shape, like.stride()
     )
