@@ -8,6 +8,7 @@ import argparse
 import os
 import statistics
 import time
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -51,18 +52,25 @@ def calculate(ranks: int, slots: int, layers: int, skew: float, grouped: bool) -
         print(f"{ranks} ranks, {slots} slots, {grouped=}, {name}: imbalance {imbalance:.2f}, copies {copies:.2f}{more}")
 
     report("no plan", [ids // (EXPERTS // ranks) for ids in batches])
-    for groups in [None, GROUPS][: 1 + grouped]:
+    planners = {
+        f"{groups=}": partial(balance.plan, loads, slots, nodes, groups=groups)
+        for groups in [None, GROUPS][: 1 + grouped]
+    }
+    spare = (slots - EXPERTS) // ranks
+    for each in (spare, 2 * spare):
+        planners[f"owners fixed, {each} spare"] = partial(balance.plan_replicas, loads, each, nodes)
+    for name, planner in planners.items():
         start = time.perf_counter()
-        plan = balance.plan(loads, slots, nodes, groups=groups)
+        plan = planner()
         plan.map_for(0)
         seconds = time.perf_counter() - start
         maps = torch.stack([plan.map_for(rank)[:judged] for rank in range(ranks)], 1).long()
         sender, draw = torch.arange(ranks)[:, None, None], torch.rand(ranks, tokens // ranks, 1)
         owners = [
-            table[sender, ids, (draw * (table >= 0).sum(-1)[sender, ids]).long()] // (slots // ranks)
+            table[sender, ids, (draw * (table >= 0).sum(-1)[sender, ids]).long()] // (plan.held.shape[1] // ranks)
             for table, ids in zip(maps, batches, strict=True)
         ]
-        report(f"{groups=}", owners, f"; worst layer as planned {plan.imbalance.max():.3f}; {seconds:.2f} s")
+        report(name, owners, f"; worst layer as planned {plan.imbalance.max():.3f}; {seconds:.2f} s")
 
 
 def count(rank: Rank, slots: int, nodes: int, skew: float, grouped: bool) -> dict[str, tuple[int, int]]:

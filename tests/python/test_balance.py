@@ -77,6 +77,47 @@ def test_random_plans_are_valid_and_their_maps_give_the_promised_balance():
         assert torch.equal(balance.plan(loads[1].tolist(), slots, nodes, **options).held, plan.held[1]), seed
 
 
+def test_random_plans_that_keep_the_owners_are_valid_and_never_worse_than_none():
+    for seed in range(150):
+        loads, _, nodes, options = random_problem(seed)
+        nodes, experts, spare = [max(node, 0) for node in nodes], loads.shape[1], 1 + seed % 4
+        plan = balance.plan_replicas(loads, spare, nodes, tolerance=options["tolerance"])
+        owned = torch.arange(experts).tensor_split(len(nodes))
+        for rank, own in enumerate(owned):
+            for held in plan.held_by(rank).tolist():
+                assert held[:-spare] == own.tolist(), seed
+                used = [expert for expert in held if expert >= 0]
+                assert len(set(used)) == len(used), seed
+        for prefer_local in (True, False):
+            sent = flows(plan, loads, prefer_local=prefer_local)
+            torch.testing.assert_close(sent.sum((0, 2)), loads.sum(1) * len(nodes))
+            torch.testing.assert_close(imbalance_of(plan, sent), plan.imbalance, rtol=1e-4, atol=0)
+        unplanned = torch.stack([loads[:, own].sum(1) for own in owned]).amax(0) * len(nodes) / loads.sum(1)
+        assert (plan.imbalance <= unplanned * 1.0001).all(), seed
+        assert options["tolerance"] < 1 or (plan.held >= 0).sum() == loads.numel(), seed
+        alone = balance.plan_replicas(loads[1].tolist(), spare, nodes, tolerance=options["tolerance"])
+        assert torch.equal(alone.held, plan.held[1]), seed
+
+
+def test_owners_are_relieved_by_few_replicas_and_within_their_node_if_that_is_enough():
+    def replicas(loads, **options):
+        plan = balance.plan_replicas(loads, 1, [0, 0, 1, 1], **options)
+        return [int(plan.held_by(rank)[-1]) for rank in range(4)]
+
+    assert replicas([5, 5, 5, 5]) == [-1, -1, -1, -1]
+    assert replicas([12, 1, 0, 7], tolerance=0.5) == [-1, 0, -1, -1]  # Although rank 2 is idler.
+    assert replicas([40, 0, 0, 0]) == [-1, 0, 0, 0]
+    assert balance.plan_replicas(skewed(4, 256, spread=0.8), 2, [0] * 32 + [1] * 32).imbalance.max() < 1.1
+
+
+@pytest.mark.parametrize(
+    ("spare", "nodes", "message"), [(0, [0, 0], "spare is 0"), (1.5, [0], "spare is 1.5"), (1, [0, -1], "present")]
+)
+def test_plans_that_keep_the_owners_need_spare_slots_and_every_rank(spare, nodes, message):
+    with pytest.raises(expertway.InvalidArgumentError, match=message):
+        balance.plan_replicas([1, 2], spare, nodes)
+
+
 def test_maps_steer_around_masked_ranks_and_keep_the_other_replicas_even():
     for seed in range(60):
         loads, slots, nodes, options = random_problem(seed)

@@ -28,19 +28,26 @@ def global_loads(exchange: Exchange, expert_load: Tensor, plan: Plan | None = No
     if not isinstance(expert_load, Tensor) or expert_load.dtype not in (torch.int32, torch.int64):
         kind = getattr(expert_load, "dtype", type(expert_load))
         raise InvalidArgumentError(f"expert_load is of {kind}; expected a tensor of int32 or int64")
-    owned = [len(exchange.local_experts(rank, slots)) for rank in range(exchange.size)]
     # A plan of one layer may serve them all.
     layers = plan.held.shape[:-1] if plan is not None and plan.held.dim() > 1 else expert_load.shape[:-1]
-    if list(expert_load.shape) != (expected := [*layers, owned[exchange.rank]]):
+    if list(expert_load.shape) != (expected := [*layers, len(exchange.local_experts(experts=slots))]):
         raise InvalidArgumentError(f"expert_load has shape {list(expert_load.shape)}; expected {expected}")
 
+    by_slot = torch.cat(loads_of_ranks(exchange, expert_load, slots), -1)
+    return by_slot if plan is None else by_expert(by_slot, plan.held, plan.experts)
+
+
+def loads_of_ranks(exchange: Exchange, expert_load: Tensor, slots: int) -> list[Tensor]:
+    """Collective. Every rank's `expert_load`, as int64 on the CPU."""
+    owned = [len(exchange.local_experts(rank, slots)) for rank in range(exchange.size)]
     everyones = _all_gather(exchange, pad(expert_load.long(), (0, owned[0] - owned[exchange.rank])))
-    by_slot = torch.cat([counts[..., :count] for counts, count in zip(everyones, owned, strict=True)], -1)
-    if plan is None:
-        return by_slot
+    return [counts[..., :count] for counts, count in zip(everyones, owned, strict=True)]
+
+
+def by_expert(by_slot: Tensor, held: Tensor, experts: int) -> Tensor:
     # Empty slots go to a spare column.
-    held = (plan.held + 1).expand_as(by_slot)
-    return by_slot.new_zeros(*layers, plan.experts + 1).scatter_add_(-1, held, by_slot)[..., 1:].contiguous()
+    sums = by_slot.new_zeros(*by_slot.shape[:-1], experts + 1)
+    return sums.scatter_add_(-1, (held + 1).expand_as(by_slot), by_slot)[..., 1:].contiguous()
 
 
 def _all_gather(exchange: Exchange, mine: Tensor) -> Tensor:

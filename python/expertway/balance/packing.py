@@ -11,9 +11,9 @@ _MOST_OFFERED = 16  # Of one rank's replicas in one step, which bounds its memor
 
 
 class Packing:
-    """`weights` [layers, experts] is the load of one replica, and `welcome` comes from `locality`."""
+    """It begins empty. `weights` [layers, experts] is the load of one replica, and `welcome` comes from `locality`."""
 
-    def __init__(self, weights: Ints, replicas: Ints, welcome: Ints, cluster: Cluster) -> None:
+    def __init__(self, weights: Ints, welcome: Ints, cluster: Cluster) -> None:
         layers, experts = weights.shape
         self._cluster = cluster
         # An empty place holds -1, which indexes one more expert: it weighs nothing, and no rank can take it.
@@ -23,7 +23,6 @@ class Packing:
         self._holds[:, -1] = True
         self.held = np.full((layers, cluster.ranks, cluster.slots.max()), -1)
         self.loads = np.zeros((layers, cluster.ranks), dtype=np.int64)
-        self._fill(replicas)
 
     def _put(self, layer: Ints, rank: Ints, place: Ints, expert: Ints) -> None:
         self.held[layer, rank, place] = expert
@@ -39,21 +38,48 @@ class Packing:
         self._welcome[layer, expert, self._cluster.nodes[rank]] -= change
         self.loads[layer, rank] += change * self._weights[layer, expert]
 
-    def _fill(self, replicas: Ints) -> None:
+    def fill(self, replicas: Ints) -> None:
         """The heaviest replica first, each on the idlest rank where it is welcome."""
-        layer, (nodes, slots) = np.arange(len(replicas)), self._cluster
-        order = np.argsort(-self._weights[:, :-1], axis=1, kind="stable")
-        queue = np.repeat(order, np.take_along_axis(replicas, order, 1).ravel()).reshape(len(layer), -1)
-        filled = np.zeros_like(self.loads)
-        for expert in queue.T:
-            cost = self.loads + _LAST_RESORT * (self._welcome[layer, expert] <= 0)[:, nodes]
-            cost[self._holds[layer, expert] | (filled == slots)] = _NEVER
-            rank = cost.argmin(1)
-            place = filled[layer, rank]
-            filled[layer, rank] += cost[layer, rank] < _NEVER
-            for stuck in np.flatnonzero(cost[layer, rank] == _NEVER):
+        layer, filled = np.arange(len(replicas)), np.zeros_like(self.loads)
+        for expert in self._heaviest_first(replicas):
+            rank, place, found = self._claim_place(expert, filled)
+            for stuck in np.flatnonzero(~found):
                 rank[stuck], place[stuck] = self._make_room(layer[stuck], expert[stuck], filled[stuck])
             self._put(layer, rank, place, expert)
+
+    def fill_around(self, owners: Ints, replicas: Ints, limits: Ints) -> None:
+        """Likewise, but each expert's first replica is on its owner for good, and takes none of the slots.
+
+        A welcome counts only up to the layer's limit. A replica without room is left out, and the others take its load.
+        """
+        layer, filled = np.arange(len(replicas)), np.zeros_like(self.loads)
+        expert = np.arange(len(owners))
+        self._holds[:, expert, owners] = True
+        self._welcome[:, expert, self._cluster.nodes[owners]] -= 1
+        np.add.at(self.loads.T, owners, self._weights[:, :-1].T)
+        for expert in self._heaviest_first(replicas - 1):
+            too_busy = self.loads > (limits - self._weights[layer, expert])[:, None]
+            rank, place, found = self._claim_place(expert, filled, too_busy)
+            self._put(layer[found], rank[found], place[found], expert[found])
+        placed = self._holds[:, :-1].sum(2)
+        for short in np.flatnonzero((placed < replicas).any(1)):
+            self._weights[short, :-1] = self._weights[short, :-1] * replicas[short] // placed[short]
+            self.loads[short] = self._weights[short] @ self._holds[short]
+
+    def _heaviest_first(self, replicas: Ints) -> Ints:
+        """[replicas, layers]: their experts."""
+        order = np.argsort(-self._weights[:, :-1], axis=1, kind="stable")
+        return np.repeat(order, np.take_along_axis(replicas, order, 1).ravel()).reshape(len(replicas), -1).T
+
+    def _claim_place(self, expert: Ints, filled: Ints, shunned: Flags | bool = False) -> tuple[Ints, Ints, Flags]:
+        """Each layer's rank and place, and whether there was one."""
+        layer, (nodes, slots) = np.arange(len(expert)), self._cluster
+        cost = self.loads + _LAST_RESORT * ((self._welcome[layer, expert] <= 0)[:, nodes] | shunned)
+        cost[self._holds[layer, expert] | (filled == slots)] = _NEVER
+        rank = cost.argmin(1)
+        place, found = filled[layer, rank], cost[layer, rank] < _NEVER
+        filled[layer, rank] += found
+        return rank, place, found
 
     def _make_room(self, layer: Ints, expert: Ints, filled: Ints) -> tuple[Ints, Ints]:
         """Only ranks that hold the expert have room. A full one has more other experts than they, so one can move."""

@@ -22,12 +22,12 @@ def place(loads: Ints, cluster: Cluster, groups: int | None, tolerance: float) -
     if len(cluster.node_slots) == 1 or cluster.node_slots.min() < loads.shape[1]:
         return shared, np.zeros(len(loads), dtype=np.bool_)
     apart = _place_on_each_node(loads, cluster, tolerance)
-    chosen = apart.busiest <= _tolerated(shared.busiest, tolerance)
+    chosen = apart.busiest <= tolerated(shared.busiest, tolerance)
     shared.held[chosen], shared.busiest[chosen] = apart.held[chosen], apart.busiest[chosen]
     return shared, chosen
 
 
-def _tolerated(loads: Ints, tolerance: float) -> Ints:
+def tolerated(loads: Ints, tolerance: float) -> Ints:
     # No rank can have 128 times the mean, and a cap keeps infinity out of the integers.
     return loads + (loads * min(tolerance, 128)).astype(np.int64)
 
@@ -53,7 +53,7 @@ def _place_once(loads: Ints, cluster: Cluster, groups: int | None, tolerance: fl
     homes = None if groups is None else locality.group_homes(loads, groups, cluster)
     replicas = _count_replicas(loads, spare, 0, cluster.ranks)
     floor = np.maximum(loads.sum(1) // cluster.ranks, (loads // replicas).max(1))
-    limits = _tolerated(floor, tolerance)
+    limits = tolerated(floor, tolerance)
     best = _pack(loads, replicas, homes, cluster, limits)
     for fillers in sorted({-(-spare // part) for part in (8, 4, 2, 1)} - {0}):
         layer = np.flatnonzero(best.busiest > limits)
@@ -85,6 +85,7 @@ def _pack(loads: Ints, replicas: Ints, homes: Ints | None, cluster: Cluster, lim
     welcome = (
         locality.near_senders(replicas, cluster) if homes is None else locality.near_group(replicas, homes, cluster)
     )
-    packing = Packing(loads // replicas, replicas, welcome, cluster)
+    packing = Packing(loads // replicas, welcome, cluster)
+    packing.fill(replicas)
     packing.improve(limits)
     return Placement(packing.held, packing.loads.max(1))

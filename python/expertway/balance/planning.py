@@ -14,6 +14,7 @@ from expertway._native import InvalidArgumentError, expert_range
 from expertway.balance.cluster import Cluster, Flags, Ints
 from expertway.balance.maps import Replicas
 from expertway.balance.placement import place
+from expertway.balance.relief import relieve
 
 _BUSIEST = 1 << 30  # Loads are scaled so that each layer's busiest expert has this.
 
@@ -92,8 +93,7 @@ def plan(
     experts, slots, node_of = given.shape[-1], _as_integer("slots", slots), _checked_nodes(nodes)
     if groups is not None and (_as_integer("groups", groups) < 1 or experts % groups != 0):
         raise InvalidArgumentError(f"groups is {groups}; expected a divisor of the {experts} experts")
-    if not tolerance >= 0:
-        raise InvalidArgumentError(f"tolerance is {tolerance}; expected 0 or more")
+    _check_tolerance(tolerance)
     if slots < experts:
         raise InvalidArgumentError(f"slots is {slots}; expected at least one for each of the {experts} experts")
     owners, present = _owners(slots, len(node_of)), np.flatnonzero(node_of >= 0)
@@ -109,12 +109,48 @@ def plan(
     held = np.full((len(scaled), slots), -1)
     for rank, count, own in zip(present, usable, placement.held.swapaxes(0, 1), strict=True):
         held[:, np.flatnonzero(owners == rank)[:count]] = np.sort(own[:, :count])
-    imbalance = placement.busiest * len(present) / scaled.sum(1)
+    return _as_plan(given.shape, held, placement.busiest / scaled.sum(1), node_of, nodes_apart)
+
+
+def plan_replicas(
+    loads: Tensor | Sequence[float] | Sequence[Sequence[float]],
+    spare: int,
+    nodes: Sequence[int],
+    *,
+    tolerance: float = 0.02,
+) -> Plan:
+    """Like `plan`, but no expert leaves its owner. A rank's slots hold its own experts in order, and then replicas.
+
+    Args:
+        spare: Each rank's slots for replicas. Those that would not help stay empty.
+        nodes: Each rank's node. None may be absent.
+        tolerance: The share by which the busiest rank's load may grow for the sake of fewer replicas, and of keeping
+            them on their owners' nodes.
+    """
+    given, node_of = _checked_loads(loads), _checked_nodes(nodes)
+    experts, ranks = given.shape[-1], len(node_of)
+    _check_tolerance(tolerance)
+    if _as_integer("spare", spare) < 1:
+        raise InvalidArgumentError(f"spare is {spare}; expected 1 or more")
+    if node_of.min() < 0:
+        raise InvalidArgumentError(f"nodes is {nodes!r}, but every rank must be present to keep its experts")
+
+    scaled, owners = _scaled(given.reshape(-1, experts)), _owners(experts, ranks)
+    placement = relieve(scaled, owners, Cluster.of(node_of, np.full(ranks, spare)), tolerance)
+    held = np.full((len(scaled), experts + ranks * spare), -1)
+    own = np.arange(experts) + owners * spare
+    held[:, own] = np.arange(experts)
+    held[:, np.delete(np.arange(held.shape[1]), own)] = placement.held.reshape(len(scaled), -1)
+    return _as_plan(given.shape, held, placement.busiest / scaled.sum(1), node_of, np.zeros(len(scaled), np.bool_))
+
+
+def _as_plan(shape: tuple[int, ...], held: Ints, busiest_share: NDArray[Any], nodes: Ints, nodes_apart: Flags) -> Plan:
+    """`shape` is that of the loads."""
     return Plan(
-        torch.from_numpy(held).reshape(*given.shape[:-1], slots),
-        torch.from_numpy(imbalance).reshape(given.shape[:-1]),
-        experts,
-        tuple(node_of.tolist()),
+        torch.from_numpy(held).reshape(*shape[:-1], -1),
+        torch.from_numpy(busiest_share * np.count_nonzero(nodes >= 0)).reshape(shape[:-1]),
+        shape[-1],
+        tuple(nodes.tolist()),
         nodes_apart,
     )
 
@@ -147,6 +183,11 @@ def _as_array(name: str, values: Any) -> NDArray[np.float64]:
         return np.array(values.detach().cpu().double().numpy() if isinstance(values, Tensor) else values, np.float64)
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError(f"{name} is not an array of numbers: {error}") from None
+
+
+def _check_tolerance(tolerance: float) -> None:
+    if not tolerance >= 0:
+        raise InvalidArgumentError(f"tolerance is {tolerance}; expected 0 or more")
 
 
 def _checked_loads(loads: Any) -> NDArray[np.float64]:
