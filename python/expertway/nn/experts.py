@@ -1,6 +1,6 @@
 """A rank's share of a layer's experts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from expertway._native import InvalidArgumentError
 from expertway.autograd.backward import ROW_TYPES
 from expertway.batch import Batch
 from expertway.exchange import Exchange
+from expertway.nn.halves import Halves
+from expertway.nn.slots import SpareSlots
 
 _ROW_MULTIPLE = 8  # Grouped products need rows of a multiple of 16 bytes, in the narrowest type.
 
@@ -46,10 +48,15 @@ class Experts(nn.Module):
         self.experts, self.topk, self.hidden, self.width = experts, topk, hidden, width
         self.local_experts = exchange.local_experts(experts=experts)
         self.averages_gradients = False  # Set by `data_parallel`.
+        self.spare: SpareSlots | None = None  # Set by `add_spare_slots`.
         local, device = len(self.local_experts), device or exchange.device
         self.gate_up_proj = nn.Parameter(torch.empty(local, 2 * width, hidden, device=device, dtype=dtype))
         self.down_proj = nn.Parameter(torch.empty(local, hidden, width, device=device, dtype=dtype))
         self.reset_parameters()
+
+    @property
+    def matrices(self) -> tuple[nn.Parameter, nn.Parameter]:
+        return self.gate_up_proj, self.down_proj
 
     def reset_parameters(self) -> None:
         """Uniform, like `nn.Linear`. One torch seed gives the same distinct experts over any number of ranks."""
@@ -58,7 +65,7 @@ class Experts(nn.Module):
         seed = int(torch.randint(1 << 62, (), device="cpu"))
         for nth, expert in enumerate(self.local_experts):
             generator = torch.Generator(self.down_proj.device).manual_seed(seed + expert)
-            for matrices in (self.gate_up_proj, self.down_proj):
+            for matrices in self.matrices:
                 bound = matrices.shape[-1] ** -0.5
                 matrices.detach()[nth].uniform_(-bound, bound, generator=generator)
 
@@ -70,32 +77,51 @@ class Experts(nn.Module):
         dtype = self._row_type()
         if x.dtype != dtype and not torch.is_autocast_enabled(x.device.type):
             raise InvalidArgumentError(f"x is {x.dtype}, but the experts are {dtype}")
-        return self._answer(self._dispatch(x.to(dtype), topk_ids, topk_weights)).to(x.dtype)
+        return self._run(x.to(dtype), topk_ids, topk_weights)[0].to(x.dtype)
 
     def apply_locally(self, rows: Tensor, ends: Tensor) -> Tensor:
         """Runs this rank's experts on rows that are grouped by expert. `ends` is int32 [local experts]."""
-        gate, up = _grouped_linear(rows, self.gate_up_proj, ends).chunk(2, dim=-1)
-        return _grouped_linear(self.activation(gate) * up, self.down_proj, ends)
+        return self._mlps(rows, self.matrices, ends)
 
     def serve_peers(self) -> bool:
         """Takes part in the other ranks' `forward` without tokens. Returns whether any of them had some."""
         device = self.exchange.device
         x = torch.empty(0, self.hidden, dtype=self._row_type(), device=device)
         ids = torch.empty(0, self.topk, dtype=torch.int64, device=device)
-        batch = self._dispatch(x, ids, ids.float())
-        self._answer(batch)
+        _, batch = self._run(x, ids, ids.float())
         return bool(batch.routing.source_tokens.any())
 
     def extra_repr(self) -> str:
         held = f"{self.local_experts.start} to {self.local_experts.stop - 1}"
         return f"experts {held} of {self.experts}, topk={self.topk}, hidden={self.hidden}, width={self.width}"
 
-    def _dispatch(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Batch:
-        # Empty rows come only after the last expert's, where grouped products never look.
-        return self.exchange.dispatch(x, topk_ids, topk_weights, experts=self.experts, zero="none")
+    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Batch]:
+        if self.spare is None:
+            # Empty rows come only after the last expert's, where grouped products never look.
+            batch = self.exchange.dispatch(x, ids, weights, experts=self.experts, zero="none")
+            return self.exchange.combine(self.apply_locally(batch.x, batch.routing.ends), batch), batch
+        if torch.compiler.is_dynamo_compiling():
+            from expertway.nn.untraced import run_with_replicas
 
-    def _answer(self, batch: Batch) -> Tensor:
-        return self.exchange.combine(self.apply_locally(batch.x, batch.routing.ends), batch)
+            untraced: tuple[Tensor, Batch] = run_with_replicas(self, self.spare, x, ids, weights)
+            return untraced
+        return self._run_with_replicas(self.spare, x, ids, weights)
+
+    def _run_with_replicas(self, spare: SpareSlots, x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Batch]:
+        matrices = spare.follow(self.matrices)
+        batch = self.exchange.dispatch(
+            x, ids, weights, experts=len(spare.held), expert_map=spare.expert_map, zero="none"
+        )
+        spare.loads.add_(batch.counts)
+        halves = Halves(batch.routing, len(self.local_experts))
+        out = self.exchange.combine(halves.join(*map(self._mlps, halves.split(batch.x), matrices, halves.ends)), batch)
+        spare.guard(out)
+        return out, batch
+
+    def _mlps(self, rows: Tensor, matrices: Sequence[Tensor], ends: Tensor) -> Tensor:
+        gate_up, down = matrices
+        gate, up = _grouped_linear(rows, gate_up, ends).chunk(2, dim=-1)
+        return _grouped_linear(self.activation(gate) * up, down, ends)
 
     def _row_type(self) -> torch.dtype:
         device_type = self.exchange.device.type

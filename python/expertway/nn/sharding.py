@@ -16,17 +16,21 @@ def layers_of(model: nn.Module) -> list[Experts]:
 
 
 def expert_parameters(model: nn.Module) -> dict[nn.Parameter, Experts]:
-    return {matrices: layer for layer in layers_of(model) for matrices in (layer.gate_up_proj, layer.down_proj)}
+    return {matrices: layer for layer in layers_of(model) for matrices in layer.matrices}
 
 
 def exchange_over(model: nn.Module, group: dist.ProcessGroup | None) -> Exchange:
     """The first layer's exchange, once it is known that `group` numbers the ranks as every layer's does."""
     rank, size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
-    exchanges = [layer.exchange for layer in layers_of(model)]
-    for exchange in exchanges:
+    layers = layers_of(model)
+    require_same_ranks(layers, rank, size)
+    return layers[0].exchange
+
+
+def require_same_ranks(layers: list[Experts], rank: int, size: int) -> None:
+    for exchange in (layer.exchange for layer in layers):
         if (exchange.rank, exchange.size) != (rank, size):
             raise InvalidArgumentError(
                 f"this is rank {rank} of {size} in the group, but rank {exchange.rank} of {exchange.size} in the "
                 "experts' exchange; pass the torch process group that the exchange was made with"
             )
-    return exchanges[0]

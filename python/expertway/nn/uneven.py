@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from expertway._native import InvalidArgumentError
 from expertway.nn.experts import Experts
+from expertway.nn.rebalancing import fixed_weights
 from expertway.nn.sharding import layers_of
 
 
@@ -20,7 +21,7 @@ def uneven_steps(model: nn.Module) -> Iterator[None]:
     """
     layers = layers_of(model)
     order = _LayerOrder(layers)
-    with torch.no_grad():
+    with torch.no_grad(), fixed_weights(model):
         with ExitStack() as hooks:
             for layer in layers:
                 hooks.enter_context(layer.register_forward_pre_hook(order.check, with_kwargs=True))
