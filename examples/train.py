@@ -22,10 +22,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=2, help="sequences per rank and step; default: 2")
     parser.add_argument("--length", type=int, default=512, help="tokens per sequence; default: 512")
     parser.add_argument("--learning-rate", type=float, default=1e-5, help="default: 1e-5")
+    parser.add_argument("--spare-slots", type=int, default=0, help="per rank, for replicas of busy experts; default: 0")
+    parser.add_argument("--rebalance-every", type=int, default=10, help="steps, given spare slots; default: 10")
     args = parser.parse_args()
-    for name, least in {"steps": 1, "batch": 1, "length": 2}.items():
+    for name, least in {"steps": 1, "batch": 1, "length": 2, "spare_slots": 0, "rebalance_every": 1}.items():
         if getattr(args, name) < least:
-            parser.error(f"--{name} is {getattr(args, name)}; expected at least {least}")
+            parser.error(f"--{name.replace('_', '-')} is {getattr(args, name)}; expected at least {least}")
     if not args.text.is_file():
         parser.error(f"{args.text} is not a file")
     return args
@@ -41,6 +43,8 @@ def main() -> None:
             raise SystemExit(f"{args.text} has {len(tokens)} tokens, but --length is {args.length}")
         sequences = tokens.unfold(0, args.length, args.length)
 
+        if args.spare_slots:
+            expertway.nn.add_spare_slots(model, args.spare_slots)
         model.gradient_checkpointing_enable()
         parallel = expertway.nn.data_parallel(model.train())
         optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate)
@@ -53,6 +57,10 @@ def main() -> None:
             expertway.nn.clip_grad_norm_(model, 1.0)
             optimizer.step()
             optimizer.zero_grad()
+            if args.spare_slots and step % args.rebalance_every == 0:
+                counted, planned = expertway.nn.rebalance(model)
+                if rank == 0:
+                    print(f"busiest rank over the mean: {counted.mean():.2f}, to become {planned.mean():.2f}")
 
             mean = loss.detach() / ranks
             dist.all_reduce(mean)

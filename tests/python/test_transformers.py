@@ -91,6 +91,39 @@ def test_training_follows_one_process_and_saves_the_same_model(node_pool, family
     assert_same_logits(tmp_path, whole)
 
 
+def skewed_model():
+    """Its router favours experts 0 to 2, which are rank 0's."""
+    model = small_model("deepseek_v3")
+    for layer in model.model.layers[1:]:
+        layer.mlp.gate.e_score_correction_bias[:3] = 0.3
+    return model
+
+
+def train_with_replicas(rank, batches, folder):
+    model, imbalances = skewed_model().train(), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def clip_and_rebalance(parallel):
+        expertway.nn.clip_grad_norm_(parallel, 1, rank.group)
+        imbalances.append(expertway.nn.rebalance(parallel).counted)
+
+    with shard(rank, model), expertway.nn.add_spare_slots(model, 2, rank.group, timeout=DEADLINE / 2, sms=1):
+        parallel = expertway.nn.data_parallel(model, rank.group)
+        losses = train(parallel, batches[:, rank.rank].to(rank.device), 3e-3, clip_and_rebalance)
+        expertway.nn.save_pretrained(parallel, folder, rank.group)
+    return losses, torch.stack(imbalances)
+
+
+def test_training_with_replicas_follows_one_process_and_saves_the_same_model(nodes, tmp_path):
+    batches = random_tokens(2, RANKS, 2, 16).repeat(3, 1, 1, 1)
+    losses, imbalances = zip(*nodes.run(RANKS, train_with_replicas, batches, tmp_path), strict=True)
+    whole = skewed_model()
+    expected = train_alone(whole, batches.flatten(1, 2), 3e-3)
+    torch.testing.assert_close(torch.stack(losses).mean(0), expected, rtol=1e-4, atol=0)
+    assert_same_logits(tmp_path, whole)
+    assert imbalances[0][1:].max() < 1.4 < 1.8 < imbalances[0][0].min()
+
+
 def generate_unevenly(rank):
     whole, model = small_model("deepseek_v3").eval(), small_model("deepseek_v3").eval()
     with shard(rank, model), expertway.nn.uneven_steps(model):
@@ -151,12 +184,15 @@ def test_the_generation_example(checkpoint):
     assert sorted(output.splitlines()) == sorted(f"rank {nth % 2}: {words(each)}" for nth, each in enumerate(expected))
 
 
-def test_the_training_example(checkpoint, tmp_path):
+@pytest.mark.parametrize("spare_slots", [0, 1])
+def test_the_training_example(checkpoint, tmp_path, spare_slots):
     batches, text, trained = random_tokens(3, 4, 8), tmp_path / "text", tmp_path / "trained"
     text.write_text(words(batches))
-    options = ["--steps=3", "--length=8", "--learning-rate=3e-3"]
+    options = ["--steps=3", "--length=8", "--learning-rate=3e-3", f"--spare-slots={spare_slots}"]
     output = output_of(*TORCHRUN, ROOT / "examples/train.py", checkpoint, text, trained, *options)
     whole = small_model("mixtral")
     losses = torch.tensor([float(loss) for loss in re.findall(r"loss (\S+)", output)])
     torch.testing.assert_close(losses, train_alone(whole, batches, 3e-3), rtol=1e-4, atol=0)
     assert_same_logits(trained, whole)
+    imbalances = re.findall(r"mean: (\S+), to become (\S+)", output)
+    assert [float(planned) <= float(counted) for counted, planned in imbalances] == [True] * spare_slots
