@@ -3,10 +3,11 @@
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch.distributed import ProcessGroup
 
 from expertway import nodes_of
-from expertway.group import as_group
+from expertway.group import as_group, gathering_on
 
 
 class Domains(NamedTuple):
@@ -33,6 +34,12 @@ def remember(group: Any, domains: Domains) -> Domains:
     if isinstance(group, ProcessGroup):
         _known[group] = domains
     return domains
+
+
+def on_any_rank(group: Any, device: torch.device, condition: bool) -> bool:
+    """Collective. Ranks that disagree about creating an object then all try, and all get its error."""
+    with gathering_on(device):
+        return b"1" in as_group(group).all_gather(b"1" if condition else b"0")
 
 
 def domains_of(group: Any) -> Domains:

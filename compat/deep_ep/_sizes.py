@@ -37,12 +37,16 @@ def get_low_latency_rdma_size_hint(
 ) -> int:
     """A window in which the send half of a hooked call holds a whole batch of bfloat16 rows."""
     needed = window_bytes_for(num_ranks, num_max_dispatch_tokens_per_rank, 2 * hidden, min(num_experts, _ASSUMED_TOPK))
-    return min(max(round_up(needed, get_num_allocation_alignment()), DEFAULT_WINDOW_BYTES), _LARGEST_HINT)
+    return min(max(whole_allocation(needed), DEFAULT_WINDOW_BYTES), _LARGEST_HINT)
 
 
 def low_latency_window(num_rdma_bytes: int) -> int:
     """A size beyond every hint of ours was worked out for DeepEP's layout, and says nothing of what we need."""
     return num_rdma_bytes if DEFAULT_WINDOW_BYTES < num_rdma_bytes <= _LARGEST_HINT else DEFAULT_WINDOW_BYTES
+
+
+def whole_allocation(num_bytes: int) -> int:
+    return round_up(num_bytes, get_num_allocation_alignment())
 
 
 def get_num_allocation_alignment() -> int:

@@ -1,8 +1,8 @@
 """Runs calls on the caller's stream, or beside it on a communication stream."""
 
 import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -65,10 +65,30 @@ class Streams:
         self.share(results, caller)
         return (*results, EventOverlap(done))
 
+    def start(
+        self, call: Callable[..., None], arguments: tuple[Any, ...], previous_event: Event | None = None
+    ) -> EventOverlap:
+        """An asynchronous call that works in place."""
+
+        def without_results(*given: Any) -> tuple[()]:
+            call(*given)
+            return ()
+
+        return self.run(without_results, arguments, previous_event, True)[0]
+
     def on_comm(self) -> AbstractContextManager[None]:
         """Makes the communication stream the current one."""
         context: AbstractContextManager[None] = self._api.stream(self.comm)
         return context
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        """Runs the block on the communication stream, after the current one, which then waits for it."""
+        caller = self._api.current_stream(self._device)
+        self.comm.wait_stream(caller)
+        with self.on_comm():
+            yield
+        caller.wait_stream(self.comm)
 
     def share(self, value: Any, stream: Any = None) -> None:
         """Declares that a stream, by default the current one, uses the tensors and handles in `value`."""

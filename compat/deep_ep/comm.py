@@ -7,9 +7,14 @@ from deep_ep.buffers.base import BufferBase
 
 
 def barrier(
-    buffer: BufferBase, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True
+    buffer: BufferBase,
+    wait_comm_stream: bool = True,
+    with_cpu_sync: bool = False,
+    sequential: bool = True,
+    context_idx: int = 0,
 ) -> None:
-    buffer._barrier(with_cpu_sync)
+    """Later work on the current stream starts once every rank of the buffer's group has reached its barrier."""
+    buffer._barrier(wait_comm_stream, with_cpu_sync, context_idx)
 
 
 def get_comm_stream(buffer: BufferBase) -> Any:

@@ -19,6 +19,10 @@ NAMES = {
     "deep_ep.buffers.legacy": "Buffer",
     "deep_ep.buffers.elastic": "ElasticBuffer EPHandle",
     "deep_ep.buffers.ep": "EPBuffer EPHandle",
+    "deep_ep.buffers.pp": "PPBuffer",
+    "deep_ep.buffers.engram": "EngramBuffer",
+    "deep_ep.buffers.bucket": "BucketBuffer BucketSession",
+    "deep_ep.buffers.allocator": "BufferAllocator",
     "deep_ep.buffers.base": "BufferBase",
     "deep_ep.comm": "get_physical_domain_size get_logical_domain_size",
     "deep_ep.utils": "EventHandle EventOverlap",
@@ -107,8 +111,6 @@ def refuses_by_name(rank):
         (dispatch, "topk_weights", trip.weights),
         (dispatch, "dispatch_wait_recv_cost_stats", per_rank),
         (combine, "combine_wait_recv_cost_stats", per_rank),
-        (lambda **options: v2_buffer(rank, **options), "num_cpu_bytes", 1 << 21),
-        (lambda **options: v2_buffer(rank, deep_ep.EPBuffer, **options), "lb_allocation_plan_or_num_bytes", 1 << 21),
     ]:
         with pytest.raises(NotImplementedError, match=name):
             call(**{name: value})

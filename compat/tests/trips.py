@@ -2,9 +2,11 @@
 
 import gc
 
+import pytest
 import torch
 
 import deep_ep
+import expertway
 from support import cluster, reference
 from support.compare import assert_same, bits
 
@@ -13,13 +15,25 @@ EXPERTS = 12
 MAX_TOKENS = 32
 
 
+def timed(rank, timeout=TIMEOUT):
+    """The options that every buffer of 2.1 and 2.5 takes."""
+    return {"device": rank.device, "num_gpu_timeout_secs": timeout}
+
+
+def assert_refused(calls):
+    """Each call must raise an error that matches its key."""
+    for message, call in calls.items():
+        with pytest.raises(expertway.InvalidArgumentError, match=message):
+            call()
+
+
 def v1_buffer(rank, *sizes, **options):
     return deep_ep.Buffer(rank.group, *sizes, device=rank.device, timeout=TIMEOUT, **options)
 
 
 def v2_buffer(rank, kind=deep_ep.ElasticBuffer, **options):
     options.setdefault("num_max_tokens_per_rank", MAX_TOKENS)
-    return kind(rank.group, device=rank.device, num_gpu_timeout_secs=TIMEOUT, **options)
+    return kind(rank.group, **timed(rank), **options)
 
 
 def capture(rank, step):

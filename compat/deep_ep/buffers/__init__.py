@@ -1,1 +1,1 @@
-"""The buffer classes, each a translation onto one `expertway.Exchange`."""
+"""The buffer classes, each a translation onto an `expertway.Exchange` or onto Expertway's transfers."""

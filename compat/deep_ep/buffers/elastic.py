@@ -5,17 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_ep._arguments import Bias, Rows, refuse
+from deep_ep._arguments import Bias, Rows
 from deep_ep._streams import wait_for
+from deep_ep.buffers.agrs import AllGatherMethods
 from deep_ep.buffers.base import Device
+from deep_ep.buffers.engram import EngramMethods
 from deep_ep.buffers.handles import EPHandle
+from deep_ep.buffers.pp import PipelineMethods
 from deep_ep.buffers.v2 import V2Buffer
 from deep_ep.utils.event import Event, EventOverlap
 
 __all__ = ["EPHandle", "ElasticBuffer"]
 
 
-class ElasticBuffer(V2Buffer):
+class ElasticBuffer(V2Buffer, EngramMethods, PipelineMethods, AllGatherMethods):
     """Serves calls of any shape, always in the order that `deterministic` asks for.
 
     `num_gpu_timeout_secs` bounds every wait for a peer. Across nodes, tokens go directly to each rank unless both
@@ -44,7 +47,6 @@ class ElasticBuffer(V2Buffer):
         *,
         device: Device = None,
     ) -> None:
-        refuse("Engram storage", num_cpu_bytes=num_cpu_bytes)
         super().__init__(
             group,
             num_bytes=num_bytes,
@@ -58,10 +60,11 @@ class ElasticBuffer(V2Buffer):
             explicitly_destroy=explicitly_destroy,
             device=device,
         )
+        self.num_cpu_bytes = num_cpu_bytes
 
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
         """Later work on the current stream starts once every rank has reached its barrier."""
-        self._barrier(with_cpu_sync)
+        self._barrier(use_comm_stream, with_cpu_sync)
 
     def dispatch(
         self,

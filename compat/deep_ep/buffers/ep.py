@@ -5,8 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from deep_ep import comm
 from deep_ep._arguments import Bias, Rows
+from deep_ep.buffers.allocator import BufferAllocator, requested_storage
+from deep_ep.buffers.base import Device
 from deep_ep.buffers.handles import EPHandle
+from deep_ep.buffers.redundant import RedundantExperts
 from deep_ep.buffers.v2 import V2Buffer
 from deep_ep.utils.event import Event, EventOverlap
 from expertway import DispatchOptions, InvalidArgumentError
@@ -16,14 +20,47 @@ __all__ = ["EPBuffer", "EPHandle"]
 Epilogue = Callable[[], tuple[Any, ...]]
 
 
-class EPBuffer(V2Buffer):
-    """With `defer_epilogue` a call returns only its event."""
+class EPBuffer(V2Buffer, RedundantExperts):
+    """With `defer_epilogue` a call returns only its event. See `ElasticBuffer` for what the arguments do."""
 
-    context = V2Buffer.main_context
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        lb_allocation_plan_or_num_bytes: BufferAllocator | int = 0,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int | None = None,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float = 300,
+        num_gpu_timeout_secs: float = 100,
+        explicitly_destroy: bool = False,
+        *,
+        device: Device = None,
+    ) -> None:
+        request = requested_storage("lb_allocation_plan_or_num_bytes", lb_allocation_plan_or_num_bytes)
+        super().__init__(
+            group,
+            num_bytes=num_bytes,
+            num_max_tokens_per_rank=num_max_tokens_per_rank,
+            deterministic=deterministic,
+            allow_hybrid_mode=allow_hybrid_mode,
+            allow_multiple_reduction=allow_multiple_reduction,
+            prefer_overlap_with_compute=prefer_overlap_with_compute,
+            num_allocated_qps=num_allocated_qps,
+            num_gpu_timeout_secs=num_gpu_timeout_secs,
+            explicitly_destroy=explicitly_destroy,
+            device=device,
+        )
+        self._reserve_slots(request)
 
-    def barrier(self, wait_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:
-        """Later work on the current stream starts once every rank has reached its barrier."""
-        self._barrier(with_cpu_sync)
+    barrier = comm.barrier
 
     def dispatch(
         self,

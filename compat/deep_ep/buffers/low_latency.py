@@ -8,7 +8,7 @@ from torch import Tensor
 
 from deep_ep import _nvfp4, _overlap
 from deep_ep._arguments import Rows, edit_count, join_rows, refuse
-from deep_ep.buffers.base import BufferBase
+from deep_ep.buffers.exchanging import ExchangingBuffer
 from deep_ep.buffers.handles import LowLatencyHandle
 from deep_ep.utils.event import EventOverlap
 from expertway import InvalidArgumentError
@@ -20,7 +20,7 @@ _BOTH_FLAGS = "async_finish and return_recv_hook are both set; choose one"
 _WAIT_COSTS = "the time spent waiting for each rank"
 
 
-class LowLatencyMode(BufferBase):
+class LowLatencyMode(ExchangingBuffer):
     # The keyword-only arguments are those of DeepEP's branches. Most mean nothing without `use_nvfp4` or `overlap`.
 
     _combine_inputs: dict[tuple[int, int, int], Tensor]

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from deep_ep._arguments import Bias, Rows, edit_count, join_rows, round_up, split_rows
 from deep_ep._sizes import Config
-from deep_ep.buffers.base import BufferBase
+from deep_ep.buffers.exchanging import ExchangingBuffer
 from deep_ep.buffers.handles import NormalHandle
 from deep_ep.utils.event import Event, EventOverlap
 from expertway import DispatchOptions, InvalidArgumentError
@@ -23,7 +23,7 @@ def _origin(in_rank: Tensor, topk_idx: Tensor, experts: int) -> tuple[int, ...]:
     return id(topk_idx), edit_count(topk_idx), edit_count(in_rank), experts
 
 
-class NormalMode(BufferBase):
+class NormalMode(ExchangingBuffer):
     num_sms = 20
 
     def __init__(self, *arguments: Any, **options: Any) -> None:

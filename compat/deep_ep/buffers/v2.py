@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
-from deep_ep._arguments import Bias, Rows, join_rows, refuse, split_rows
-from deep_ep.buffers.base import BufferBase, Device
+from deep_ep._arguments import Bias, Rows, join_rows, split_rows
+from deep_ep.buffers.base import Device
 from deep_ep.buffers.handles import EPHandle, most_expanded_rows
-from deep_ep.comm import get_logical_domain_size, get_physical_domain_size
+from deep_ep.buffers.ranked import RankedBuffer
 from deep_ep.utils.event import EventHandle
 from expertway import DEFAULT_WINDOW_BYTES, Batch, CombineOptions, DispatchOptions, InvalidArgumentError, Routing
 
@@ -15,49 +15,41 @@ Dispatched = tuple[Rows, Tensor | None, Tensor | None, EPHandle]
 """The rows, their local ids (compact only), their weights and the handle."""
 
 
-class V2Buffer(BufferBase):
-    """The constructor is `EPBuffer`'s. See `ElasticBuffer` for what its arguments do."""
+class V2Buffer(RankedBuffer):
+    """See `ElasticBuffer` for what the arguments do."""
 
     def __init__(
         self,
         group: Any,
-        num_bytes: int | None = None,
-        num_max_tokens_per_rank: int = 0,
-        hidden: int = 0,
-        num_topk: int = 0,
-        use_fp8_dispatch: bool = False,
-        lb_allocation_plan_or_num_bytes: object = 0,
-        deterministic: bool = False,
-        allow_hybrid_mode: bool = True,
-        allow_multiple_reduction: bool = True,
-        prefer_overlap_with_compute: bool = True,
-        sl_idx: int | None = None,
-        num_allocated_qps: int = 0,
-        num_cpu_timeout_secs: float = 300,
-        num_gpu_timeout_secs: float = 100,
-        explicitly_destroy: bool = False,
         *,
-        device: Device = None,
+        num_bytes: int | None,
+        num_max_tokens_per_rank: int,
+        deterministic: bool,
+        allow_hybrid_mode: bool,
+        allow_multiple_reduction: bool,
+        prefer_overlap_with_compute: bool,
+        num_allocated_qps: int,
+        num_gpu_timeout_secs: float,
+        explicitly_destroy: bool,
+        device: Device,
     ) -> None:
-        refuse("redundant experts", lb_allocation_plan_or_num_bytes=lb_allocation_plan_or_num_bytes)
         # A relay adds up its node's compact rows, which is one of the reductions that the second flag forbids.
         relay = allow_hybrid_mode and allow_multiple_reduction
         super().__init__(
-            group, explicitly_destroy, device, num_gpu_timeout_secs, DEFAULT_WINDOW_BYTES, None if relay else "direct"
+            group,
+            explicitly_destroy,
+            device,
+            num_gpu_timeout_secs,
+            DEFAULT_WINDOW_BYTES,
+            None if relay else "direct",
+            allow_hybrid_mode=allow_hybrid_mode,
         )
-        self.rank_idx, self.num_ranks = self._exchange.rank, self._exchange.size
         self.num_bytes = num_bytes or DEFAULT_WINDOW_BYTES
-        self.num_lb_bytes = 0
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.deterministic = deterministic
-        self.allow_hybrid_mode = allow_hybrid_mode
         self.allow_multiple_reduction = allow_multiple_reduction
         self.prefer_overlap_with_compute = prefer_overlap_with_compute
         self.num_allocated_qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
-        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
-        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
-        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(self.rank_idx, self.num_scaleup_ranks)
-        self.nccl_comm_handle = None
         self._local_experts: dict[int, int] = {}
 
     @staticmethod
@@ -76,12 +68,6 @@ class V2Buffer(BufferBase):
     @staticmethod
     def capture() -> EventHandle:
         return EventHandle()
-
-    def get_physical_domain_size(self) -> tuple[int, int]:
-        return get_physical_domain_size(self)
-
-    def get_logical_domain_size(self) -> tuple[int, int]:
-        return get_logical_domain_size(self)
 
     def get_theoretical_num_sms(
         self,
