@@ -28,7 +28,7 @@ NAMES = {
     "deep_ep.utils": "EventHandle EventOverlap",
     "deep_ep.utils.event": "EventHandle EventOverlap",
     "deep_ep.utils.envs": "get_physical_domain_size",
-    "deep_ep._C": "Config EventHandle topk_idx_t",
+    "deep_ep._C": "Config EventHandle topk_idx_t get_num_allocation_alignment get_num_tma_alignment",
     "deep_ep_cpp": "Config EventHandle topk_idx_t",
 }
 
