@@ -22,6 +22,8 @@ struct Torch {
   nb::object data_ptr = interned("data_ptr");
   nb::object nbytes = interned("nbytes");
   nb::object is_contiguous = interned("is_contiguous");
+  nb::object is_conj = interned("is_conj");
+  nb::object is_neg = interned("is_neg");
   nb::object is_cuda = interned("is_cuda");
   nb::object is_cpu = interned("is_cpu");
   nb::object get_device = interned("get_device");
@@ -144,6 +146,9 @@ Tensor flat_from_python(nb::handle tensor, std::string_view name, Flatten flatte
   const Device device = device_of(tensor, name);
   if (!call(tensor, torch->is_contiguous).is(Py_True)) {
     refuse(name, "has strides", nb::list(call(tensor, torch->stride)), "a contiguous tensor");
+  }
+  if (call(tensor, torch->is_conj).is(Py_True) || call(tensor, torch->is_neg).is(Py_True)) {
+    refuse(name, "is a conjugated or negated view of", tensor.attr("dtype"), "a tensor whose memory holds its values");
   }
   const int64_t elements = nb::cast<int64_t>(attribute(tensor, torch->nbytes)) / size_of(dtype);
   int64_t rows = 1;

@@ -47,8 +47,8 @@ class Backend {
 
   /// Collective. Gives each rank memory that its node maps.
   virtual Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) = 0;
-  /// The same in host memory, which the launches can read too.
-  virtual Windows share_host(const Group& group, const std::vector<int>& nodes, size_t bytes) = 0;
+  /// The same for memory that a caller may keep after the backend has gone. Launches can also read the host's.
+  virtual Windows share_storage(const Group& group, const std::vector<int>& nodes, size_t bytes, bool on_host) = 0;
   /// They last until the launches have ended.
   virtual void keep(Windows windows) = 0;
   /// Collective. What this rank's share of the device can do.

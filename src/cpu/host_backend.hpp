@@ -23,13 +23,13 @@ class HostBackend final : public Backend {
   explicit HostBackend(std::function<bool()> interrupted) : interrupted_(std::move(interrupted)) {}
 
   Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
-    return share_host(group, nodes, bytes);
-  }
-
-  Windows share_host(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
     Windows windows;
     within_node(group, nodes, [&](const Group& node) { windows = map_host_windows(node, bytes); });
     return windows;
+  }
+
+  Windows share_storage(const Group& group, const std::vector<int>& nodes, size_t bytes, bool /*on_host*/) override {
+    return share(group, nodes, bytes);
   }
 
   void keep(Windows windows) override { windows_ = std::move(windows); }

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "core/collective.hpp"
 #include "core/require.hpp"
@@ -34,14 +36,37 @@ struct Kernel {
 
 Kernel decode(const void* function) { return {function, cuda::kDecodeThreads, cuda::kDecodeScratchBytes}; }
 
-/// Lets kernels read host memory at the same address, for as long as it is mapped.
-void pin(Windows& windows, size_t bytes) {
+/// Kernels, graph replays among them, may still be using what `release` frees. Errors are ignored: the process may be
+/// ending.
+template <class Release>
+void release_when_idle(Device device, Release release) {
+  Device before = device;
+  cudaGetDevice(&before);
+  cudaSetDevice(device);
+  cudaDeviceSynchronize();
+  release();
+  if (before != device) cudaSetDevice(before);
+}
+
+/// Lets kernels read host memory at the same address. Ranks that are threads share a mapping, and so the result.
+std::shared_ptr<void> pin(const Windows& windows, size_t bytes) {
+  static std::mutex mutex;
+  static std::map<void*, std::weak_ptr<void>> all;
+  const std::scoped_lock lock(mutex);
+  std::erase_if(all, [](const auto& entry) { return entry.second.expired(); });
+  if (auto existing = all[windows.base].lock()) return existing;
+
   const cudaError_t status = cudaHostRegister(windows.base, bytes, cudaHostRegisterMapped | cudaHostRegisterPortable);
   CudaDriver::check(status, "pin host memory");
-  windows.mapping = {windows.base, [mapping = windows.mapping](void* base) { cudaHostUnregister(base); }};
+  std::shared_ptr<void> pinned(windows.base, [mapping = windows.mapping](void* base) mutable {
+    cudaHostUnregister(base);
+    mapping.reset();  // The weak pointer keeps this deleter.
+  });
   void* seen = nullptr;
   CudaDriver::check(cudaHostGetDevicePointer(&seen, windows.base, 0), "map host memory");
   if (seen != windows.base) raise(ErrorCode::kSystem, "this GPU cannot read host memory at the host's addresses");
+  all[windows.base] = pinned;
+  return pinned;
 }
 
 class CudaBackend final : public Backend {
@@ -81,14 +106,8 @@ class CudaBackend final : public Backend {
   CudaBackend& operator=(const CudaBackend&) = delete;
   CudaBackend& operator=(CudaBackend&&) = delete;
 
-  /// Kernels, graph replays among them, may still be using the windows. Errors are ignored: the process may be ending.
   ~CudaBackend() override {
-    Device before = device_;
-    cudaGetDevice(&before);
-    cudaSetDevice(device_);
-    cudaDeviceSynchronize();
-    windows_ = {};
-    if (before != device_) cudaSetDevice(before);
+    release_when_idle(device_, [&] { windows_ = {}; });
   }
 
   Windows share(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
@@ -99,13 +118,21 @@ class CudaBackend final : public Backend {
     return windows;
   }
 
-  Windows share_host(const Group& group, const std::vector<int>& nodes, size_t bytes) override {
+  Windows share_storage(const Group& group, const std::vector<int>& nodes, size_t bytes, bool on_host) override {
     const OnDevice scope(device_);
     Windows windows;
-    within_node(group, nodes, [&](const Group& node) {
-      windows = map_host_windows(node, bytes);
-      together(node, [&] { pin(windows, windows.stride * node.size); });
-    });
+    if (on_host) {
+      within_node(group, nodes, [&](const Group& node) {
+        windows = map_host_windows(node, bytes);
+        together(node, [&] { windows.mapping = pin(windows, windows.stride * node.size); });
+      });
+    } else {
+      windows = share(group, nodes, bytes);
+    }
+    // Unlike cudaFree, unmapping does not wait for the caller's queued kernels.
+    windows.mapping = {windows.base, [device = device_, mapping = windows.mapping](void* /*base*/) mutable {
+                         release_when_idle(device, [&] { mapping.reset(); });
+                       }};
     return windows;
   }
 

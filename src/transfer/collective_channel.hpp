@@ -20,6 +20,10 @@ class CollectiveChannel : Carrier<Team> {
 
   /// The last meeting keeps every rank's storage as it is until its readers are done.
   EXPERTWAY_SHARED void run() {
+    if (call.item_count == 0) {
+      pipes.meet_all();  // No message would otherwise tell other nodes of the call.
+      return;
+    }
     const CallKind kind = call.purpose.kind;
     if (kind == CallKind::kAllGather) {
       take_sources();

@@ -72,8 +72,8 @@ Mesh::Mesh(const Group& group, const PeerConfig& config, const std::function<Mes
     require(needs.storage_bytes >= 0 && needs.storage_bytes <= kMaxStorageBytes,
             "the storage has {} bytes; expected 0 to {}", needs.storage_bytes, kMaxStorageBytes);
   });
-  require_agreement(
-      group, {{"what to create (1 is a pipeline, 2 tables, 3 collectives, 4 replicas)", static_cast<int>(needs.task)}});
+  needs.settings.insert(needs.settings.begin(),
+                        {"the class (1 to 4: pipeline, tables, collectives, replicas)", static_cast<int>(needs.task)});
   needs.settings.push_back({"the bytes of storage", needs.storage_bytes});
   require_agreement(group, needs.settings);
   const Wiring wiring(group, find_nodes(group, config.device), needs);
@@ -82,7 +82,8 @@ Mesh::Mesh(const Group& group, const PeerConfig& config, const std::function<Mes
 
   // The channels are not known yet, so this allows for the most.
   const int most = most_crossing_channels(depth);
-  const int64_t ring_bytes = depth * (std::max(message_bytes, most * needs.least_slot_bytes) + int64_t{2} * kLineBytes * most);
+  const int64_t ring_bytes =
+      depth * (std::max(message_bytes, most * needs.least_slot_bytes) + int64_t{2} * kLineBytes * most);
   const int64_t network_bytes = 2 * ring_bytes * wiring.most_rings(true);
   require(network_bytes <= kMostNetworkBytes,
           "{} links to other nodes, each for {} messages of {} bytes, need {} bytes on a rank; the limit is {}",
@@ -125,10 +126,11 @@ void Mesh::allocate(const Group& group, const MeshNeeds& needs, int rings) {
   Backend& backend = engine_->backend();
   const std::vector<int>& nodes = engine_->nodes();
   together(group, [&] { backend.prepare_transfers(task_, crosses()); });
-  shared_ = backend.share(group, nodes, layout_.storage + (needs.storage_on_host ? 0 : needs.storage_bytes));
+  shared_ =
+      backend.share_storage(group, nodes, layout_.storage + (needs.storage_on_host ? 0 : needs.storage_bytes), false);
   layout_.shared = shared_.base;
   layout_.stride = static_cast<int64_t>(shared_.stride);
-  storages_ = needs.storage_on_host ? backend.share_host(group, nodes, std::max<int64_t>(needs.storage_bytes, 1))
+  storages_ = needs.storage_on_host ? backend.share_storage(group, nodes, needs.storage_bytes, true)
                                     : Windows{shared_.base + layout_.storage, shared_.stride, shared_.mapping};
   seat_ = static_cast<int>(std::count(nodes.begin(), nodes.begin() + group.rank, nodes[group.rank]));
   storage_bytes_ = needs.storage_bytes;

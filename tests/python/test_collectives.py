@@ -90,6 +90,11 @@ def test_sums_do_not_depend_on_the_budget(transfer_pool):
 def use_a_plan(rank):
     plan = Plan()
     odd, bucket = plan.allocate(3, torch.uint8), plan.allocate((2, 3, 4, 5))
+    view = bucket[0] if rank.rank else None
+    with pytest.raises(InvalidArgumentError, match="rank 1: tensor 1 of the plan has a view"):
+        Collectives(rank.group, plan, **options_of(rank))
+    del view
+    weight = plan.allocate(0).requires_grad_()
     assert (bucket.is_meta, plan.nbytes) == (True, 128 + 512)
     with torch.inference_mode(), Collectives(rank.group, plan, spare_bytes=256, **options_of(rank)) as collectives:
         assert (bucket.device, bucket.data_ptr()) == (rank.device, collectives.storage.data_ptr() + 128)
@@ -106,6 +111,7 @@ def use_a_plan(rank):
             Collectives(rank.group, plan, **options_of(rank))
     assert bucket.mul_(2).eq(6).all(), "the tensors outlive their collectives"
     assert odd.eq(0).all()
+    assert weight.requires_grad
 
 
 def test_a_plan_places_its_own_tensors(node_pool):
@@ -124,6 +130,7 @@ def refuse(rank):
             (lambda: collectives.all_reduce(x[::2]), r"strides \[2\]"),
             (lambda: collectives.reduce_scatter(x[:5]), "5 elements, which do not divide among 2 ranks"),
             (lambda: collectives.all_gather(x, outside[:2]), r"sources\[0\] has 8 bytes; expected 12"),
+            (lambda: collectives.all_gather(x[:4], outside[:2].view(torch.complex64).conj()), "conjugated"),
             (lambda: collectives.all_gather(x, x[1:4]), "share memory"),
             (lambda: collectives.all_gather([x, y], outside), "2 tensors but 1 sources"),
         ]:
@@ -133,6 +140,10 @@ def refuse(rank):
         assert x.tolist() == [0, 0, 0, 1, 1, 1]
     with pytest.raises(expertway.MismatchError, match="bytes of storage: rank 0 has 0, and rank 1 has 1"):
         Collectives(rank.group, spare_bytes=rank.rank, **options_of(rank))
+    with pytest.raises(InvalidArgumentError, match="rank 1: spare_bytes is -1"):
+        Collectives(rank.group, spare_bytes=-rank.rank, **options_of(rank))
+    with pytest.raises(expertway.MismatchError, match="rank 0 has Collectives, and rank 1 has Replicas"):
+        [Collectives, expertway.Replicas][rank.rank](rank.group, **options_of(rank))
     with pytest.raises(InvalidArgumentError, match=f"the storage has {1 << 50} bytes"):
         Collectives(rank.group, spare_bytes=1 << 50, **options_of(rank))
 
@@ -146,6 +157,7 @@ def disagree(rank):
     for call, message in [
         (lambda x: collectives.all_reduce(x[: 12 if odd else 24]), "the bytes: rank . has (48|96), and rank . has"),
         (lambda x: collectives.all_reduce(x[12:] if odd else x[:12]), "places in the storage"),
+        (lambda x: collectives.all_reduce([] if odd else x), "the bytes: rank . has (0|96), and rank . has"),
         (lambda x: collectives.all_reduce(x, 2 if odd else 1), "the scale"),
         (lambda x: (collectives.reduce_scatter if odd else collectives.all_reduce)(x), "the kind of call.*all_reduce"),
     ]:

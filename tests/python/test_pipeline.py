@@ -61,7 +61,8 @@ def pass_along_a_chain(rank):
             x = pipeline.receive(torch.empty_like(first), rank.rank - 1) if rank.rank else first
             assert_same_bits(x, sum([1] * rank.rank, first))
             for peer in later:
-                pipeline.send((x + 1).transpose(0, 3).contiguous().transpose(0, 3), peer)
+                strided = (x + 1).transpose(0, 3).contiguous().transpose(0, 3)
+                pipeline.send(strided if step % 2 else (x + 1).conj_physical().conj(), peer)
         if rank.rank == 0:
             with pytest.raises(InvalidArgumentError, match="peer is 2, but neither it nor rank 0"):
                 pipeline.send(x, 2)

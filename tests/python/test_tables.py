@@ -27,7 +27,9 @@ def look_up(rank, hidden, dtype, scales, on_host):
             indices = [
                 torch.randint(n, (tokens, 3), generator=seeded(rank.rank, trial), dtype=index_type) for n in sizes
             ]
-            waits = tables.fetch([each.to(rank.device) for each in indices], column_major_scales=trial == 1)
+            given = torch.stack(indices).to(rank.device)
+            waits = tables.fetch(given, column_major_scales=trial == 1)
+            given.zero_()
             results = [(1, waits[1]()), (0, waits[0]()), (0, tables.look_up(indices[0].to(rank.device)))]
             for table, found in results:
                 expected = rows[table].view(torch.uint8)[indices[table]].view(dtype)
@@ -93,6 +95,10 @@ def refuse(rank):
             Tables(rank.group, **config, **options_of(rank))
     with pytest.raises(expertway.MismatchError, match="the entries of each table"):
         Tables(rank.group, entries=[1 + rank.rank, 2 - rank.rank], hidden=1, **options_of(rank))
+    with pytest.raises(
+        expertway.MismatchError, match=r"Tables of torch\.bfloat16, and rank 1 has Tables of torch\.float16"
+    ):
+        Tables(rank.group, entries=1, hidden=1, dtype=[torch.bfloat16, torch.float16][rank.rank], **options_of(rank))
     with Tables(rank.group, entries=2, hidden=4, **options_of(rank)) as tables:
         indices = torch.zeros((1, 1), dtype=torch.int32, device=rank.device)
         for call, message in [

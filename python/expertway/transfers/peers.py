@@ -8,7 +8,8 @@ from torch import Tensor
 from typing_extensions import Self
 
 from expertway import _native
-from expertway.group import as_group, gathering_on, ordinal, resolve_device
+from expertway._native import InvalidArgumentError, MismatchError
+from expertway.group import Group, as_group, gathering_on, ordinal, resolve_device
 
 Native = TypeVar("Native", bound="_native._Peers")
 Tensors = Tensor | Sequence[Tensor]
@@ -26,13 +27,28 @@ def as_batch(tensors: Tensors) -> Sequence[Tensor]:
     return (tensors,) if isinstance(tensors, Tensor) else tensors
 
 
+def agree(group: Group, settle: Callable[[], str]) -> None:
+    """Raises on all ranks unless `settle`, which checks what only Python knows, gives each the same words."""
+    try:
+        outcome = f"+{settle()}"
+    except InvalidArgumentError as error:
+        outcome = f"-{error}"
+    outcomes = [each.decode() for each in group.all_gather(outcome.encode())]
+    for rank, each in enumerate(outcomes):
+        if each[0] == "-":
+            raise InvalidArgumentError(f"rank {rank}: {each[1:]}")
+    for rank, each in enumerate(outcomes):
+        if each != outcomes[0]:
+            raise MismatchError(f"ranks disagree: rank 0 has {outcomes[0][1:]}, and rank {rank} has {each[1:]}")
+
+
 class Peers(Generic[Native]):
     """Creation is collective. Calls run on the current stream, in the order they were made, and outside autograd."""
 
     def __init__(
         self,
         create: Callable[..., Native],
-        arguments: tuple[Any, ...],
+        arguments: Callable[[], tuple[Any, ...]],
         group: Any,
         *,
         device: torch.device | str | int | None = None,
@@ -41,8 +57,13 @@ class Peers(Generic[Native]):
     ) -> None:
         self.device = resolve_device(device)
         with gathering_on(self.device):
-            self._native = create((*as_group(group), ordinal(self.device), sms or 0, timeout), *arguments)
+            members = as_group(group)
+            agree(members, self._describe)
+            self._native = create((*members, ordinal(self.device), sms or 0, timeout), *arguments())
         self.rank, self.size, self.sms, self.nodes = self._native.resources()
+
+    def _describe(self) -> str:
+        return type(self).__name__
 
     def check(self) -> None:
         """Raises if a call that has already run failed. Every call begins with this."""

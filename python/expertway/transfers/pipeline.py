@@ -27,12 +27,14 @@ class Pipeline(Peers[_native.Pipeline]):
         **options: Unpack[PeerOptions],
     ) -> None:
         super().__init__(
-            _native.Pipeline, (max_bytes, in_flight, None if peers is None else list(peers)), group, **options
+            _native.Pipeline, lambda: (max_bytes, in_flight, None if peers is None else list(peers)), group, **options
         )
 
     def send(self, tensor: Tensor, peer: int) -> None:
         """Later work on the current stream may overwrite the tensor."""
-        self._native.send(tensor.contiguous() if isinstance(tensor, Tensor) else tensor, peer)
+        if isinstance(tensor, Tensor):
+            tensor = tensor.resolve_conj().resolve_neg().contiguous()
+        self._native.send(tensor, peer)
 
     def receive(self, out: Tensor, peer: int) -> Tensor:
         """Fills and returns `out`, which is contiguous and has as many bytes as the tensor that was sent."""

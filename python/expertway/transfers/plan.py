@@ -58,9 +58,16 @@ class Plan:
         if self.placed:
             raise InvalidArgumentError("the plan has been given its storage already; make a new one")
 
-    def place(self, storage: Tensor) -> None:
+    def require_placeable(self) -> None:
         self.require_unplaced()
+        for index, (_, tensor) in enumerate(self._tensors):
+            if tensor._use_count() > 1:
+                raise InvalidArgumentError(f"tensor {index} of the plan has a view; make views once it has its storage")
+
+    def place(self, storage: Tensor) -> None:
+        self.require_placeable()
         with torch.inference_mode(False):
             for offset, tensor in self._tensors:
-                torch.utils.swap_tensors(tensor, view_of(storage, offset, tensor))  # type: ignore[no-untyped-call]
+                placed = view_of(storage, offset, tensor).requires_grad_(tensor.requires_grad)
+                torch.utils.swap_tensors(tensor, placed)  # type: ignore[no-untyped-call]
         self.placed, self._tensors = True, []

@@ -25,15 +25,18 @@ class Stored(Peers[Native]):
         spare_bytes: int,
         **options: Unpack[PeerOptions],
     ) -> None:
-        plan = plan or Plan()
-        if not isinstance(plan, Plan):
-            raise InvalidArgumentError(f"plan is {plan!r}; expected a Plan. A size is given as spare_bytes")
-        if spare_bytes < 0:
-            raise InvalidArgumentError(f"spare_bytes is {spare_bytes}; expected 0 or more")
-        plan.require_unplaced()
-        super().__init__(create, (plan.nbytes + spare_bytes, *arguments), group, **options)
-        self.planned_bytes = plan.nbytes
-        plan.place(self.storage)
+        self._plan, self._spare_bytes = Plan() if plan is None else plan, spare_bytes
+        super().__init__(create, lambda: (self._plan.nbytes + spare_bytes, *arguments), group, **options)
+        self.planned_bytes = self._plan.nbytes
+        self._plan.place(self.storage)
+
+    def _describe(self) -> str:
+        if not isinstance(self._plan, Plan):
+            raise InvalidArgumentError(f"plan is {self._plan!r}; expected a Plan. A size is given as spare_bytes")
+        if self._spare_bytes < 0:
+            raise InvalidArgumentError(f"spare_bytes is {self._spare_bytes}; expected 0 or more")
+        self._plan.require_placeable()
+        return super()._describe()
 
     @property
     def storage(self) -> Tensor:

@@ -40,13 +40,20 @@ class Tables(Peers[_native.Tables]):
         on_host: bool = False,
         **options: Unpack[PeerOptions],
     ) -> None:
-        if scale_dtype not in (torch.float32, torch.int32):
-            raise InvalidArgumentError(f"scale_dtype is {scale_dtype}; expected float32 or int32")
         self.entries = [entries] if isinstance(entries, int) else list(entries)
         self.hidden, self.dtype, self.scales, self.scale_dtype = hidden, dtype, scales, scale_dtype
-        super().__init__(_native.Tables, (self.entries, hidden * dtype.itemsize, scales, on_host), group, **options)
+        super().__init__(
+            _native.Tables, lambda: (self.entries, hidden * dtype.itemsize, scales, on_host), group, **options
+        )
         on_gpu = self.device.type == "cuda"
         self._stream = torch.cuda.Stream(self.device) if on_gpu else None  # type: ignore[no-untyped-call]
+
+    def _describe(self) -> str:
+        if not isinstance(self.dtype, torch.dtype):
+            raise InvalidArgumentError(f"dtype is {self.dtype!r}; expected a torch dtype")
+        if self.scale_dtype not in (torch.float32, torch.int32):
+            raise InvalidArgumentError(f"scale_dtype is {self.scale_dtype}; expected float32 or int32")
+        return f"Tables of {self.dtype}" + (f" with scales of {self.scale_dtype}" if self.scales else "")
 
     def shard(self, table: int = 0) -> Rows:
         """This rank's [entries, hidden] and [entries, scales], at first zeros. Change them only between barriers."""
@@ -101,6 +108,7 @@ class Tables(Peers[_native.Tables]):
             )
         results = [self._allocate(each, column_major_scales) for each in indices]
         if self._stream is not None:
+            indices = [each.clone() for each in indices]  # The caller may overwrite them before the wait.
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
         waits: list[Callable[[], Rows]] = []
         for table, (each, rows) in enumerate(zip(indices, results, strict=True)):
