@@ -5,6 +5,7 @@
 #include "core/operation.hpp"
 #include "core/require.hpp"
 #include "core/routing_memory.hpp"
+#include "memory/huge_pages.hpp"
 
 namespace expertway {
 namespace {
@@ -211,6 +212,7 @@ class CombineOperation final : public Operation<Tensor> {
     call_.out = result().as<std::byte>();
     call_.out_stride = result().strides[0] * size_of(y_.dtype);
     call_.large = result().extent_bytes() > kLargeOutputBytes;
+    if (call_.large && !options_.out) prefer_huge_pages(result());
   }
 
   Tensor y_;

@@ -5,6 +5,7 @@
 #include "core/argument.hpp"
 #include "core/operation.hpp"
 #include "core/require.hpp"
+#include "memory/huge_pages.hpp"
 
 namespace expertway {
 namespace {
@@ -105,6 +106,7 @@ void place_outputs(const Engine& engine, const Routing& routing, const RowFormat
   // A slab is mostly empty, so the batch says more about what is written than the output's size does.
   const int64_t likely_rows = slabs || !routing.exact ? routing.tokens * routing.topk : routing.rows;
   call.large = likely_rows * call.row_bytes > kLargeOutputBytes;
+  if (call.large && !options.out && routing.exact && !slabs) prefer_huge_pages(batch.x);
 
   call.clears = call.zero != Zero::kNone || (call.compact() && !routing.exact);
 
