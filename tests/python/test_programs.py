@@ -88,3 +88,11 @@ def test_the_transfer_benchmark_checks_every_call():
         "copy_weights",
         "add_gradients",
     ]
+
+
+def test_the_sweep_lists_the_worst_case_first():
+    arguments = ["--device=cpu", "--tokens=3", "--only", "compact", "short rows", "1 ranks"]
+    rows = output_of(sys.executable, ROOT / "benchmarks/sweep.py", *arguments).splitlines()[1:]
+    assert sorted(row[:20].strip() for row in rows) == ["1 ranks", "compact", "short rows"]
+    ratios = [float(row.split()[-1]) for row in rows]
+    assert ratios == sorted(ratios, reverse=True)
