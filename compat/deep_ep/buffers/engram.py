@@ -15,6 +15,7 @@ from deep_ep.buffers.base import Device
 from deep_ep.buffers.exchanging import BARRIER_WINDOW_BYTES
 from deep_ep.buffers.ranked import RankedBuffer
 from expertway import InvalidArgumentError, Tables
+from expertway.transfers.tables import require_dimensions
 
 __all__ = ["EngramBuffer"]
 
@@ -75,12 +76,6 @@ class _Shards(RankedBuffer):
         return [partial(wait, table) for table in range(len(waits))]
 
 
-def _require_dimensions(name: str, tensor: Tensor, *dimensions: str) -> None:
-    if not isinstance(tensor, Tensor) or tensor.dim() != len(dimensions):
-        found = f"has shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
-        raise InvalidArgumentError(f"{name} {found}; expected a tensor of [{', '.join(dimensions)}]")
-
-
 class EngramMethods(_Shards):
     @staticmethod
     def get_engram_storage_size_hint(
@@ -92,10 +87,10 @@ class EngramMethods(_Shards):
 
     def engram_write(self, storage: Tensor, sf: Tensor | None = None) -> None:
         """Collective. Copies this rank's shard to host memory, with its part of `sf`, which has all ranks' scales."""
-        _require_dimensions("storage", storage, "entries", "hidden")
+        require_dimensions("storage", storage, "entries", "hidden")
         entries, hidden = storage.shape
         if sf is not None:
-            _require_dimensions("sf", sf, "ranks * entries", "scales")
+            require_dimensions("sf", sf, "ranks * entries", "scales")
             self._require_global("sf", sf, entries, max(sf.shape[1], 1))
         form = _Form([entries], hidden, storage.dtype, 0 if sf is None else sf.shape[1])
         # It has a deadline, which the group's all-gather may lack.
@@ -109,7 +104,7 @@ class EngramMethods(_Shards):
         self, indices: Tensor, num_qps: int = 0, use_tma_aligned_col_major_sf: bool = False
     ) -> Callable[[], Fetched]:
         """Returns a function that makes the current stream wait, and gives the rows and their scales."""
-        _require_dimensions("indices", indices, "tokens", "entries per token")
+        require_dimensions("indices", indices, "tokens", "entries per token")
         return self._fetch(indices[None], use_tma_aligned_col_major_sf)[0]
 
 
@@ -207,7 +202,7 @@ class EngramBuffer(_Shards):
         self, indices: Tensor, num_qps: int = 0, use_tma_aligned_col_major_sf: bool = True
     ) -> list[Callable[[], Rows]]:
         """Returns a function per layer, which makes the current stream wait, and gives the rows with any scales."""
-        _require_dimensions("indices", indices, "layers", "tokens", "entries per token")
+        require_dimensions("indices", indices, "layers", "tokens", "entries per token")
         return [partial(_joined, wait) for wait in self._fetch(indices, use_tma_aligned_col_major_sf)]
 
 

@@ -18,6 +18,12 @@ class Rows(NamedTuple):
     """[tokens, columns * scales]"""
 
 
+def require_dimensions(name: str, tensor: Tensor, *dimensions: str) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dim() != len(dimensions):
+        found = f"has shape {list(tensor.shape)}" if isinstance(tensor, Tensor) else f"is a {type(tensor).__name__}"
+        raise InvalidArgumentError(f"{name} {found}; expected a tensor of [{', '.join(dimensions)}]")
+
+
 class Tables(Peers[_native.Tables]):
     """Tables whose rows are sharded over the ranks: index i names entry `i % entries` of rank `i // entries`.
 
@@ -131,9 +137,7 @@ class Tables(Peers[_native.Tables]):
         return rows
 
     def _allocate(self, indices: Tensor, column_major_scales: bool, out: Tensor | None = None) -> Rows:
-        if not isinstance(indices, Tensor) or indices.dim() != 2:
-            found = f"has shape {list(indices.shape)}" if isinstance(indices, Tensor) else f"is a {type(indices)}"
-            raise InvalidArgumentError(f"indices {found}; expected a tensor of [tokens, columns]")
+        require_dimensions("indices", indices, "tokens", "columns")
         tokens, columns = indices.shape
         x = torch.empty((tokens, columns * self.hidden), dtype=self.dtype, device=self.device) if out is None else out
         if isinstance(x, Tensor) and x.dtype != self.dtype:
